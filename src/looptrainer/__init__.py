@@ -1,0 +1,28 @@
+"""A drop-in `transformers.Trainer` whose training loop is a handful of public phases."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from looptrainer._compat.releases import check_installed_release
+
+if TYPE_CHECKING:
+    from looptrainer.run import Plan, Run, Window
+    from looptrainer.trainer import LoopTrainer
+
+__all__ = ["LoopTrainer", "Plan", "Run", "Window"]
+__version__ = "0.1.0"
+
+# Imported on first use, so that the command line answers without loading torch.
+_HOMES = {"LoopTrainer": "trainer", "Plan": "run", "Run": "run", "Window": "run"}
+
+check_installed_release()
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,5 @@
+import sys
+
+from looptrainer.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The inside of the compat layer. `looptrainer.compat` is its front."""

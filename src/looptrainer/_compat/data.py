@@ -1,0 +1,82 @@
+"""Starting an epoch and drawing windows from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import transformers.trainer
+from torch.utils.data import RandomSampler
+from transformers import Trainer, trainer_pt_utils
+from transformers.trainer_utils import has_length
+
+from looptrainer._compat.features import FEATURES
+from looptrainer._compat.handover import Handover
+from looptrainer.run import Run, Window
+
+
+def replay_finished_epochs(trainer: Any, run: Run) -> None:
+    """Advance a sampler whose order depends on how often it was used rather than on the epoch."""
+    if FEATURES.sampler_follows_epoch or trainer.args.ignore_data_skip:
+        return
+    find_sampler = getattr(trainer_pt_utils, "get_dataloader_sampler", None)  # from 4.34
+    sampler = find_sampler(run.dataloader) if find_sampler else None
+    for _ in range(run.epoch):
+        if isinstance(sampler, RandomSampler):
+            list(sampler)
+        else:
+            next(iter(run.dataloader), None)
+
+
+def _set_epoch(dataloader: Any, epoch: int) -> None:
+    listeners = [dataloader]
+    if FEATURES.sharded_sampler_follows_epoch:
+        listeners.append(getattr(getattr(dataloader, "batch_sampler", None), "batch_sampler", None))
+    for listener in listeners:
+        if hasattr(listener, "set_epoch"):
+            listener.set_epoch(epoch)
+
+
+def start_epoch(trainer: Any, run: Run, handover: Handover) -> int:
+    """Tell the data which epoch begins; return the most micro-batches that the epoch may have."""
+    _set_epoch(run.dataloader, run.epoch)
+    if not FEATURES.no_past_index and trainer.args.past_index >= 0:
+        trainer._past = None
+    if FEATURES.phased_loop and run.dataloader is handover.dataloader:  # stock measures the data once
+        return handover.epoch_length
+    if has_length(run.dataloader):
+        return len(run.dataloader)
+    return int(run.plan.max_steps * trainer.args.gradient_accumulation_steps)
+
+
+def remaining_batches(trainer: Any, run: Run) -> Iterator[Any]:
+    """This epoch's micro-batches from `run.position` on."""
+    dataloader = run.dataloader
+    if run.position:
+        if FEATURES.resumed_dataloader:
+            dataloader = trainer.get_resumed_dataloader(dataloader, run.position)
+        else:
+            # Looked up now, on that module, because other libraries replace it there.
+            dataloader = vars(transformers.trainer)["skip_first_batches"](dataloader, run.position)
+        _set_epoch(dataloader, run.epoch)  # the new dataloader may believe that it is in epoch 0
+    return iter(dataloader)
+
+
+def fetch_window(trainer: Any, batches: Iterator[Any], size: int) -> Window:
+    if not FEATURES.item_count:
+        return Window(list(islice(batches, size)))
+    return Window(*trainer.get_batch_samples(batches, size, *_device(trainer)))
+
+
+def recount(trainer: Any, window: Window) -> None:
+    """Count a window's labels again, unless a subclass has its own way of counting them."""
+    if not FEATURES.item_count:
+        return
+    stock_fetch: Any = Trainer.get_batch_samples
+    if window.num_items is None or getattr(trainer.get_batch_samples, "__func__", None) is stock_fetch:
+        _, window.num_items = stock_fetch(trainer, iter(window.batches), len(window.batches), *_device(trainer))
+
+
+def _device(trainer: Any) -> tuple[Any, ...]:
+    return (trainer.args.device,) if FEATURES.fetch_takes_device else ()

@@ -1,0 +1,209 @@
+"""Let stock set a run up, and take over where it would start to train."""
+
+from __future__ import annotations
+
+import copy
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import transformers
+from transformers import Trainer
+from transformers.trainer_utils import has_length
+from transformers.utils.import_utils import is_sagemaker_mp_enabled
+
+from looptrainer._compat.features import FEATURES
+from looptrainer._shadow import shadow
+from looptrainer.run import Plan, Run
+
+_WATCHED = ("set_initial_training_values", "_init_training_state", "num_tokens")
+
+
+@dataclass(frozen=True)
+class Handover:
+    """What stock's set-up had worked out when it was stopped.
+
+    Attributes:
+        dataloader: The training data that the figures below were taken from.
+        epoch_length: Micro-batches in an epoch. A stream counts as one epoch of the whole run's length.
+        start: The epoch, and the micro-batch within it, to begin at.
+        first_step: `global_step` before the first update.
+        samples, tokens: The totals behind the run's speed figures.
+    """
+
+    dataloader: Any
+    epoch_length: int
+    start: tuple[int, int]
+    first_step: int
+    samples: float
+    tokens: float | None
+
+
+class _Prepared(BaseException):
+    """Leaves stock's loop. Not an `Exception`, so that no handler on the way mistakes it for an error."""
+
+
+class _NoSchedule:
+    """Stands in for a scheduler of `None`, which stock's logging and saving can't handle."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+
+    def step(self) -> None:
+        """Leave the rate as it is."""
+
+    def get_last_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """The optimizer's own state holds the rate."""
+
+
+def ensure_scheduler(trainer: Any) -> None:
+    if trainer.lr_scheduler is None:
+        trainer.lr_scheduler = _NoSchedule(trainer.optimizer)
+        trainer._created_lr_scheduler = True  # so that the next run starts from None again
+
+
+def reason_for_stock_loop(trainer: Any) -> str | None:
+    """Why our loop would skip something that this trainer needs, if it would."""
+    for name in ("_run_epoch", "_finalize_training") if FEATURES.phased_loop else ():
+        method = getattr(trainer, name)
+        if getattr(method, "__func__", method) is not getattr(Trainer, name):
+            return f"it overrides {name}, a part of stock's loop that the phases replace"
+    back_ends = {
+        "XLA": trainer.args.device.type == "xla",
+        "SageMaker model parallelism": is_sagemaker_mp_enabled(),
+        "Apex": getattr(trainer, "use_apex", False),  # unneeded from 5.0
+        "FairScale": getattr(trainer, "sharded_ddp", None) is not None,  # unneeded from 4.35
+    }
+    return next((f"{name} needs code in stock's loop" for name, in_use in back_ends.items() if in_use), None)
+
+
+def prepare(trainer: Any, stock_loop: Callable[..., Any], run: Run) -> Handover:
+    """Run the installed `_inner_training_loop` as far as `on_train_begin`, and fill in `run`.
+
+    Wrapping the model, building the optimizer and loading their state differ in every release and
+    back end, so stock does them. Its first callback event marks the end of that work: the handler is
+    made to raise there, before any callback hears of it. Should a release ever get to an epoch or a
+    step without that event, a tripwire stops it before a weight changes.
+    """
+    args = trainer.args if FEATURES.updates_rounded_up else copy.copy(trainer.args)
+    calls: dict[str, tuple[tuple[Any, ...], Any]] = {}
+    try:
+        with _intercepted(trainer, args, calls):
+            stock_loop(
+                batch_size=trainer._train_batch_size,
+                args=args,
+                resume_from_checkpoint=run.checkpoint,
+                trial=run.trial,
+                ignore_keys_for_eval=run.ignore_keys_for_eval,
+            )
+    except _Prepared:
+        pass
+    else:
+        _trip()
+    ensure_scheduler(trainer)
+    run.model = trainer.model_wrapped
+    run.dataloader = trainer.callback_handler.train_dataloader
+    run.plan, samples = _read_plan(trainer, run.dataloader, calls)
+    length = run.plan.batches_per_epoch or run.plan.max_steps * args.gradient_accumulation_steps
+    if FEATURES.phased_loop:
+        length = calls["set_initial_training_values"][1][5]
+    start = calls["_init_training_state"][1] if FEATURES.phased_loop else _start(trainer, run.plan)
+    return Handover(run.dataloader, length, start, trainer.state.global_step, samples, _tokens(trainer, calls))
+
+
+def _leave(*args: Any, **kwargs: Any) -> NoReturn:
+    raise _Prepared
+
+
+def _trip(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(
+        f"transformers {transformers.__version__} went past its set-up without firing on_train_begin, so "
+        "LoopTrainer can't take over its loop. Install a release that looptrainer supports."
+    )
+
+
+@contextmanager
+def _intercepted(trainer: Any, args: Any, calls: dict[str, Any]) -> Iterator[None]:
+    get_dataloader, load_optimizer = trainer.get_train_dataloader, trainer._load_optimizer_and_scheduler
+
+    def recording(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*given: Any, **named: Any) -> Any:
+            result = method(*given, **named)
+            calls[name] = given, result
+            return result
+
+        return call
+
+    def get_dataloader_and_count() -> Any:
+        # Stock rounds the updates of an epoch down. Naming max_steps in its copy of the
+        # arguments gets our count to the scheduler and to intervals given as ratios.
+        dataloader = get_dataloader()
+        if has_length(dataloader) and len(dataloader) % args.gradient_accumulation_steps:
+            args.max_steps = _count(trainer.args, len(dataloader)).max_steps
+        return dataloader
+
+    def load_with_scheduler(checkpoint: str | None) -> None:
+        ensure_scheduler(trainer)
+        load_optimizer(checkpoint)
+
+    with ExitStack() as stack:
+        stack.enter_context(shadow(trainer.callback_handler, "on_train_begin", _leave))
+        stack.enter_context(shadow(trainer.callback_handler, "on_epoch_begin", _trip))
+        stack.enter_context(shadow(trainer.callback_handler, "on_step_begin", _trip))
+        stack.enter_context(shadow(trainer, "_load_optimizer_and_scheduler", load_with_scheduler))
+        if not FEATURES.updates_rounded_up:
+            stack.enter_context(shadow(trainer, "get_train_dataloader", get_dataloader_and_count))
+        for name in _WATCHED:
+            if hasattr(trainer, name):
+                stack.enter_context(shadow(trainer, name, recording(name, getattr(trainer, name))))
+        yield
+
+
+def _count(args: Any, batches: int | None) -> Plan:
+    if batches is None:
+        return Plan(max_steps=args.max_steps, epochs=sys.maxsize, batches_per_epoch=None, updates_per_epoch=None)
+    updates = max(math.ceil(batches / args.gradient_accumulation_steps), 1)
+    if args.max_steps > 0:
+        steps, epochs = args.max_steps, math.ceil(args.max_steps / updates)
+    else:
+        steps, epochs = math.ceil(args.num_train_epochs * updates), math.ceil(args.num_train_epochs)
+    return Plan(max_steps=steps, epochs=epochs, batches_per_epoch=batches, updates_per_epoch=updates)
+
+
+def _read_plan(trainer: Any, dataloader: Any, calls: dict[str, Any]) -> tuple[Plan, float]:
+    """The plan, and the number of samples in it."""
+    args = trainer.args
+    batches = len(dataloader) if has_length(dataloader) else None
+    if FEATURES.updates_rounded_up:  # stock's count is ours, and a subclass may have changed it
+        epochs, updates, _, samples, *_, steps = calls["set_initial_training_values"][1]
+        updates = None if batches is None else updates
+        return Plan(max_steps=steps, epochs=epochs, batches_per_epoch=batches, updates_per_epoch=updates), samples
+    if args.max_steps > 0:
+        samples = args.max_steps * trainer._train_batch_size * args.gradient_accumulation_steps * args.world_size
+    else:
+        samples = trainer.num_examples(dataloader) * args.num_train_epochs
+    return _count(args, batches), samples
+
+
+def _start(trainer: Any, plan: Plan) -> tuple[int, int]:
+    epoch, updates = divmod(trainer.state.global_step, plan.updates_per_epoch or plan.max_steps)
+    return epoch, 0 if trainer.args.ignore_data_skip else updates * trainer.args.gradient_accumulation_steps
+
+
+def _tokens(trainer: Any, calls: dict[str, Any]) -> float | None:
+    """The total behind `include_tokens_per_second`. Unneeded from 5.0."""
+    if "num_tokens" not in calls:
+        return None
+    given, tokens = calls["num_tokens"]
+    counted_one_epoch = len(given) < 2 or given[1] is None
+    times = trainer.args.num_train_epochs if counted_one_epoch else trainer.args.gradient_accumulation_steps
+    return float(tokens * times)

@@ -1,0 +1,143 @@
+"""What the installed `training_step` and `compute_loss` do to a loss on its way to `backward`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from fractions import Fraction
+from typing import Any
+
+from looptrainer._compat.features import FEATURES, since
+from looptrainer._shadow import shadow
+
+
+def count_argument(num_items: Any) -> tuple[Any, ...]:
+    """What follows `model, inputs` in a call of `training_step`."""
+    return (num_items,) if FEATURES.item_count else ()
+
+
+def count_keyword(num_items: Any) -> dict[str, Any]:
+    """The keyword that gives `compute_loss` the window's label count."""
+    return {"num_items_in_batch": num_items} if FEATURES.item_count else {}
+
+
+def declared_scaling(trainer: Any) -> bool | None:
+    """The subclass's own word on whether its loss is a share of the window. Stock reads it from 5.19."""
+    declared: bool | None = getattr(trainer, "loss_is_scaled_for_ga", None)
+    return declared
+
+
+def has_loss_function(trainer: Any) -> bool:
+    # Not always a callable: TRL puts a string there to switch stock's division off.
+    return getattr(trainer, "compute_loss_func", None) is not None  # present from 4.46
+
+
+def model_gets_count(trainer: Any, num_items: Any) -> bool:
+    return num_items is not None and bool(getattr(trainer, "model_accepts_loss_kwargs", False))  # from 4.46
+
+
+def loss_is_share(trainer: Any, num_items: Any) -> bool:
+    """Whether `compute_loss` is to return its share of the window's loss, rather than a micro-batch's mean."""
+    if (declared := declared_scaling(trainer)) is not None:
+        return declared
+    if has_loss_function(trainer):
+        # Before 4.48.1 the function may get no count, and then can only return a mean.
+        return num_items is not None or since("4.48.1")
+    return model_gets_count(trainer, num_items)
+
+
+def stock_factors(trainer: Any, num_items: Any, length: int) -> tuple[Fraction, Fraction]:
+    """What stock's `training_step` multiplies a loss by: before `accelerator.backward`, and in what it returns."""
+    one, per_batch = Fraction(1), Fraction(1, trainer.args.gradient_accumulation_steps)
+    if not FEATURES.item_count:
+        return one, per_batch
+    if not since("4.46.2"):
+        return 1 / per_batch, one
+    if not since("4.48"):
+        return one, per_batch if num_items is None else one
+    if not since("4.48.1"):
+        divides = num_items is None
+    elif not since("4.53"):
+        divides = not (trainer.model_accepts_loss_kwargs or has_loss_function(trainer))
+    elif not since("5.19"):
+        divides = not (model_gets_count(trainer, num_items) or has_loss_function(trainer))
+    else:
+        divides = not loss_is_share(trainer, num_items)
+    factor = (Fraction(1, length) if FEATURES.divides_by_window_length else per_batch) if divides else one
+    return factor, factor
+
+
+def rank_factor(trainer: Any) -> int:
+    """What stock's `compute_loss` multiplies a share by, when the count is summed over all devices."""
+    if not getattr(trainer.args, "average_tokens_across_devices", False):  # from 4.46.2
+        return 1
+    if since("4.57") and trainer.args.n_gpu > 1:
+        return int(trainer.args.n_gpu)
+    return int(trainer.accelerator.num_processes // (trainer.get_tp_size() if since("5.10") else 1))
+
+
+def counts_over_ranks(trainer: Any) -> bool:
+    return rank_factor(trainer) > 1 and trainer.accelerator.num_processes > 1
+
+
+def smoother_lacks_count(trainer: Any) -> bool:
+    return trainer.label_smoother is not None and not FEATURES.item_count_reaches_smoother
+
+
+def count_delivered(trainer: Any, num_items: Any, on_fix: Callable[[], None]) -> AbstractContextManager[None]:
+    """Hand `compute_loss` the count on the two releases whose `training_step` forgets to."""
+    if FEATURES.item_count_reaches_loss or not model_gets_count(trainer, num_items):
+        return nullcontext()
+    on_fix()
+    compute_loss = trainer.compute_loss
+
+    def with_count(*args: Any, **kwargs: Any) -> Any:
+        return compute_loss(*args, **{"num_items_in_batch": num_items, **kwargs})
+
+    return shadow(trainer, "compute_loss", with_count)
+
+
+def own_backward_divisor(stock_divisor: float, length: int) -> float:
+    """What `accelerator.backward` divides by for a `training_step` that calls it itself.
+
+    Such a step was written against the installed release, so it gets that release's divisor. Before 4.46
+    dividing was accelerate's job alone, and a short window can be given its true length.
+    """
+    return stock_divisor if FEATURES.item_count else length
+
+
+def own_backward_fault(stock_divisor: float, length: int) -> str | None:
+    """What is amiss for such a `training_step` if it follows the installed release's example."""
+    if length == 1 and stock_divisor == 1:
+        return None
+    if since("4.48") and stock_divisor != 1:
+        return f"on this release accelerator.backward divides its loss by {stock_divisor}, so it must not divide too"
+    if since("4.46.2") and not since("4.48"):
+        return "on this release accelerator.backward does not divide for accumulation, so a mean loss is too large"
+    return None
+
+
+def own_backward_log_factor(trainer: Any, length: int) -> Fraction:
+    """Before 4.46 a `training_step` returns its loss over the configured accumulation, short window or not."""
+    return Fraction(1) if FEATURES.item_count else Fraction(trainer.args.gradient_accumulation_steps, length)
+
+
+@contextmanager
+def backward_divisor(trainer: Any, divisor: float) -> Iterator[None]:
+    """Make `accelerator.backward` divide by `divisor`."""
+    accelerator = trainer.accelerator
+    before = accelerator.gradient_accumulation_steps
+    accelerator.gradient_accumulation_steps = divisor
+    try:
+        yield
+    finally:
+        accelerator.gradient_accumulation_steps = before
+
+
+def short_window_fault(has_length: bool) -> str | None:
+    """What stock would do wrong with a short last window, apart from its weight."""
+    if has_length and not FEATURES.updates_rounded_up:
+        return "stock leaves an epoch's short last window out of its count of updates"
+    if not has_length and not FEATURES.stream_tail_applied:
+        return "stock lets the short last window of a stream leak into the next update"
+    return None

@@ -1,0 +1,82 @@
+"""The parts of an update that stock does differently from release to release."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from transformers import optimization
+
+from looptrainer._compat.features import FEATURES, since
+
+_MISSING_EVENTS = {
+    event
+    for event, exists in (
+        ("on_pre_optimizer_step", FEATURES.pre_optimizer_step_event),
+        ("on_optimizer_step", FEATURES.optimizer_step_event),
+    )
+    if not exists
+}
+_STEPPED_BY_EVALUATION = (ReduceLROnPlateau, optimization.GreedyLR) if FEATURES.greedy_scheduler else ReduceLROnPlateau
+
+
+def fire(trainer: Any, event: str) -> None:
+    """Send an event to the callbacks, if this release has that event."""
+    if event not in _MISSING_EVENTS:
+        trainer.control = getattr(trainer.callback_handler, event)(trainer.args, trainer.state, trainer.control)
+
+
+def gradient_sync(trainer: Any, model: Any, last: bool) -> Any:
+    """The context for one micro-batch: ranks exchange gradients on a window's last only."""
+    accelerator = trainer.accelerator
+    accelerator.sync_gradients = last
+    always = FEATURES.sync_each_batch and accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+    if last or always or trainer.is_deepspeed_enabled:
+        return nullcontext()
+    if FEATURES.deferred_fsdp_reduction and trainer.is_distributed_loading_by_transformers and _is_sharded(trainer):
+        return trainer._defer_fsdp_gradient_reduction()
+    return accelerator.no_sync(model)
+
+
+def _is_sharded(trainer: Any) -> bool:
+    return bool(import_module("transformers.trainer").is_fsdp_managed_module(trainer.model))
+
+
+def _mixed_tensors(trainer: Any, needed_from: str) -> Any:
+    """Lets sharded and plain tensors meet under tensor parallelism. Unneeded from 5.3."""
+    if FEATURES.phased_loop or not getattr(trainer, "is_tp_enabled", False) or not since(needed_from):
+        return nullcontext()
+    return import_module("torch.distributed._tensor.experimental").implicit_replication()
+
+
+def clip_gradients(trainer: Any, model: Any) -> Any:
+    """Clip as configured; return the norm that stock would log, which may be `None`."""
+    clips = (trainer.args.max_grad_norm or 0) > 0
+    if FEATURES.clipping_helpers:
+        return trainer._get_grad_norm(model, grad_norm=trainer._clip_grad_norm(model) if clips else None)
+    if not clips:
+        return None
+    with _mixed_tensors(trainer, "4.53"):
+        norm = trainer.accelerator.clip_grad_norm_(model.parameters(), trainer.args.max_grad_norm)
+    return model.get_global_grad_norm() if trainer.is_deepspeed_enabled else norm
+
+
+def step_optimizer(trainer: Any) -> None:
+    with _mixed_tensors(trainer, "4.54"):
+        trainer.optimizer.step()
+
+
+def step_scheduler(trainer: Any, updated: bool) -> float | None:
+    """Move the schedule on; return the rate of the update just made, on releases that log that one."""
+    rate: float | None = trainer._get_learning_rate() if FEATURES.logs_given_rate else None
+    if updated and not isinstance(trainer.lr_scheduler, _STEPPED_BY_EVALUATION):
+        trainer.lr_scheduler.step()
+    return rate
+
+
+def add_loss(total: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
+    """Add in the precision that stock does: out of place, a float64 loss widens the sum."""
+    return total.add_(loss.reshape(())) if FEATURES.loss_summed_in_place else total + loss.reshape(())

@@ -1,0 +1,22 @@
+"""Messages to the user that are said once per run."""
+
+import logging
+
+logger = logging.getLogger("looptrainer")
+
+
+class Notices:
+    """Logs each distinct warning once, on the main process only."""
+
+    def __init__(self, speaks: bool) -> None:
+        self._speaks = speaks
+        self._said: set[str] = set()
+
+    def warn(self, message: str) -> None:
+        if self._speaks and message not in self._said:
+            self._said.add(message)
+            logger.warning(message)
+
+    def corrected(self, fault: str) -> None:
+        """Say that this run departs from stock because stock's gradient would be wrong."""
+        self.warn(f"LoopTrainer corrected the gradient, so the weights will differ from stock Trainer's: {fault}.")
