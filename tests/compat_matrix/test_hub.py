@@ -1,0 +1,49 @@
+"""Pushing to the Hub, against a local fake."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import transformers.trainer
+
+from tests.harness.case import Case
+from tests.harness.differential import compare
+
+
+class FakeHub:
+    def __init__(self):
+        self.commits, self.pool = [], ThreadPoolExecutor(1)
+
+    def create_repo(self, name, **options):
+        return SimpleNamespace(repo_id=f"someone/{name}")
+
+    def upload_folder(self, folder_path, commit_message, path_in_repo=None, run_as_future=False, **options):
+        files = sorted(path.name for path in Path(folder_path).iterdir())
+
+        def upload():
+            time.sleep(0.1)  # still running when training ends, unless the loop waits
+            self.commits.append((commit_message, path_in_repo, files))
+
+        future = self.pool.submit(upload)
+        return future if run_as_future else future.result()
+
+
+def test_push_to_hub(monkeypatch):
+    hub = FakeHub()
+    for name, fake in {
+        "create_repo": hub.create_repo,
+        "upload_folder": hub.upload_folder,
+        "hf_api": lambda: hub,
+    }.items():
+        monkeypatch.setattr(transformers.trainer, name, fake, raising=False)
+
+    def commits_when_train_returns(trainer):
+        hub.commits.clear()
+        trainer.train()
+        return list(hub.commits)
+
+    options = {"push_to_hub": True, "hub_strategy": "checkpoint", "hub_always_push": True, "save_strategy": "epoch"}
+    commits = compare(Case("causal", options, drive=commits_when_train_returns)).output
+    assert [folder for _, folder, _ in commits][:4] == [None, "last-checkpoint"] * 2
+    assert "trainer_state.json" in commits[-1][2]

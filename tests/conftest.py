@@ -1,0 +1,25 @@
+import gc
+import os
+
+import pytest
+
+# Before torch loads: results must not depend on the machine's GPUs or cores, and workers are forked.
+os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+
+pytest.register_assert_rewrite("tests.harness")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the slow tests too")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture(autouse=True)
+def _scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    gc.freeze()  # Trainer collects garbage several times per run; this keeps that cheap

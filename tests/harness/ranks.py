@@ -1,0 +1,45 @@
+"""Two real processes, joined by gloo over loopback."""
+
+import datetime
+import multiprocessing
+import os
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+import torch
+
+from tests.harness import case
+
+
+def on_two_ranks(function):
+    """Call `function(rank)` in two forked processes and return both results."""
+    folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
+
+    def work(rank):
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", ACCELERATE_TORCH_DEVICE="cpu")
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+        case.DEFAULTS.update(ddp_backend="gloo", ddp_find_unused_parameters=False)
+        try:
+            torch.distributed.init_process_group(
+                "gloo", f"file://{folder}/store", rank=rank, world_size=2, timeout=datetime.timedelta(seconds=60)
+            )
+            result = True, function(rank)
+            torch.distributed.barrier()
+        except BaseException:
+            result = False, traceback.format_exc()
+        torch.save(result, folder / str(rank))
+
+    workers = [multiprocessing.get_context("fork").Process(target=work, args=(rank,)) for rank in (0, 1)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join(120)
+        worker.kill()
+    assert [worker.exitcode for worker in workers] == [0, 0]
+    results = [torch.load(folder / str(rank), weights_only=False) for rank in (0, 1)]
+    failures = [value for passed, value in results if not passed]
+    assert not failures, "\n".join(failures)
+    return [value for _, value in results]
