@@ -1,0 +1,166 @@
+"""The project's tasks. `python dev.py --list` shows them."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).parent))
+
+from tools import cells, environments, support_table
+from tools import drift as upstream
+from tools import matrix as runner
+
+nox.options.default_venv_backend = "uv"
+nox.options.reuse_venv = "yes"
+nox.options.sessions = ["lint", "types", "tests"]
+
+UV_SETTINGS = {key: value for key, value in environments.process_environment().items() if key.startswith("UV_")}
+COMPANIONS = ["accelerate", "peft", "numpy"]
+
+
+def install(session, *more):
+    """The project with the newest tested releases that this Python can have."""
+    newest = cells.CELLS[cells.NEWEST]
+    caps = [f"{package}<={newest[package]}" for package in ("transformers", "accelerate", "peft")]
+    session.install("--editable", ".", f"torch=={newest['torch']}", *caps, *more, env=UV_SETTINGS)
+
+
+def run(session, *command):
+    session.run(*command, env={"PYTHONDONTWRITEBYTECODE": None})
+
+
+@nox.session
+def quickstart(session):
+    """Fine-tune SmolLM2-135M with LoRA."""
+    install(session)
+    script = Path("examples/quickstart.py").resolve()
+    session.chdir(session.invoked_from)
+    run(session, "python", str(script), *session.posargs)
+
+
+@nox.session
+def tests(session):
+    """Run the test suite on the newest tested release; add --slow for the tests that download a model."""
+    install(session, f"trl<={cells.CELLS[cells.NEWEST]['trl']}", *environments.TEST_GROUP)
+    run(
+        session,
+        "python",
+        "-m",
+        "pytest",
+        "-q",
+        "-n",
+        "auto",
+        "--maxprocesses=4",
+        "--disable-warnings",
+        *session.posargs,
+    )
+
+
+@nox.session
+def lint(session):
+    """Check all code with ruff."""
+    session.install("ruff==0.17.8", env=UV_SETTINGS)
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+
+
+@nox.session
+def types(session):
+    """Check the source with strict mypy."""
+    install(session, "mypy==2.5.0")
+    session.run("mypy")
+
+
+def check(session, name, python, pytest_arguments=()):
+    result = runner.run_tests(python, pytest_arguments)
+    session.log(f"{name}: {runner.summary(result)}")
+    return result
+
+
+def require(session, result):
+    if not runner.acceptable(result):
+        session.error(f"failed, or skipped over {runner.MOST_SKIPPED:.0%} of the tests: {runner.summary(result)}")
+
+
+def cell_environment(name):
+    return environments.build(name, cells.CELLS[name], ["--no-deps", "-r", environments.LOCKS / f"{name}.txt"])
+
+
+def release_environment(release):
+    cell = cells.nearest_cell(release)
+    requirements = [f"transformers=={release}", *(f"{name}=={cell[name]}" for name in COMPANIONS)]
+    return environments.build(f"release-{release.rstrip('.*')}", cell, [*requirements, *environments.TEST_GROUP])
+
+
+@nox.session(venv_backend="none")
+@nox.parametrize(
+    "name", [nox.param(name, id=name, tags=["ci"] if cell.get("ci") else []) for name, cell in cells.CELLS.items()]
+)
+def matrix(session, name):
+    """Run tests/compat_matrix in one locked environment."""
+    require(session, check(session, name, cell_environment(name), session.posargs))
+
+
+@nox.session(venv_backend="none")
+def release(session):
+    """Run tests/compat_matrix on the transformers release named after --."""
+    if not session.posargs:
+        session.error("Name a release: nox -s release -- 4.49.0")
+    version, *pytest_arguments = session.posargs
+    require(session, check(session, version, release_environment(version), pytest_arguments))
+
+
+@nox.session(reuse_venv=False)
+def latest(session):
+    """Run tests/compat_matrix on the newest release of everything, with no pins."""
+    session.install("--editable", ".[peft,trl]", *environments.TEST_GROUP, env=UV_SETTINGS)
+    run(session, "looptrainer", "doctor")
+    require(session, check(session, "latest", Path(session.bin, "python"), session.posargs))
+
+
+@nox.session(venv_backend="none")
+def sweep(session):
+    """Run every cell and every minor release (or those named after --), and record the results."""
+    failed = []
+    for name in session.posargs or [*cells.CELLS, *cells.sweep_releases()]:
+        key = name
+        if name not in cells.CELLS:
+            key = upstream.download(name)[0]
+            if key in cells.CELLS:
+                continue
+        result = check(session, key, cell_environment(key) if key in cells.CELLS else release_environment(key))
+        cells.update_table(cells.RESULTS, key, result)
+        if runner.acceptable(result):
+            version, source = upstream.download(result["transformers"])
+            cells.update_table(upstream.HASHES, version, upstream.hashes(source))
+        else:
+            failed.append(key)
+    support_table.write()
+    if failed:
+        session.error(f"failed: {', '.join(failed)}")
+
+
+@nox.session(venv_backend="none")
+def drift(session):
+    """Say which of upstream's loop functions changed in a release (default: the newest), with the diff."""
+    parser = argparse.ArgumentParser(prog="nox -s drift --")
+    parser.add_argument("release", nargs="?")
+    parser.add_argument("--since", help="the release to compare with (default: the nearest tested one)")
+    options = parser.parse_args(session.posargs)
+    version, source = upstream.download(options.release)
+    tested, known = upstream.baseline(options.since or version)
+    names = upstream.changed(known, source)
+    if names:
+        print(upstream.diff(names, upstream.download(tested)[1], source))
+        session.error(f"Changed from {tested} to {version}: {', '.join(names)}")
+    session.log(f"No watched function differs between {version} and the tested {tested}.")
+
+
+@nox.session(venv_backend="none")
+def lock(session):
+    """Resolve each cell (or those named after --) into its lock file."""
+    for name in session.posargs or cells.CELLS:
+        cell = cells.CELLS[name]
+        environments.lock(name, cell, cells.pins(cell, ["transformers", *COMPANIONS, "trl", "datasets"]))

@@ -1,0 +1,1 @@
+"""Helpers of the nox sessions. Not part of the package."""
