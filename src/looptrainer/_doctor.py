@@ -35,7 +35,7 @@ Rows = list[list[int]]
 def _language_model() -> torch.nn.Module:
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     config: Any = transformers.LlamaConfig
-    model: torch.nn.Module = transformers.LlamaForCausalLM(config(vocab_size=32, **sizes))
+    model: torch.nn.Module = transformers.LlamaForCausalLM(config(vocab_size=32, max_position_embeddings=16, **sizes))
     return model
 
 

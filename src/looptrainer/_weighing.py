@@ -148,7 +148,7 @@ class Weighing:
 
     def _model_drops_count(self, loss_of: Callable[..., Any], inputs: Any, loss: torch.Tensor, count: Any) -> bool:
         if self._model_uses_count is None:
-            model = getattr(self._trainer.model, "_orig_mod", self._trainer.model)  # not worth compiling for
+            model = compat.uncompiled(self._trainer.model)
             device = self._trainer.args.device
             self._model_uses_count = divided_by(loss, count) or depends_on(loss_of, model, inputs, device)
         return self._model_uses_count is False

@@ -34,4 +34,12 @@ from looptrainer._compat.scaling import (
     smoother_lacks_count,
     stock_factors,
 )
-from looptrainer._compat.step import add_loss, clip_gradients, fire, gradient_sync, step_optimizer, step_scheduler
+from looptrainer._compat.step import (
+    add_loss,
+    clip_gradients,
+    fire,
+    gradient_sync,
+    step_optimizer,
+    step_scheduler,
+    uncompiled,
+)

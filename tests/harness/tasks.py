@@ -15,6 +15,7 @@ SIZES = {
     "intermediate_size": 16,
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
+    "max_position_embeddings": 32,
     "pad_token_id": 0,
 }
 
@@ -40,7 +41,7 @@ def causal_lm(dropout):
 
 def classifier(dropout):
     config = transformers.BertConfig(
-        **SIZES, num_labels=3, max_position_embeddings=16, hidden_dropout_prob=dropout, attention_probs_dropout_prob=0.0
+        **SIZES, num_labels=3, hidden_dropout_prob=dropout, attention_probs_dropout_prob=0.0
     )
     return transformers.BertForSequenceClassification(config)
 

@@ -41,6 +41,11 @@ def gradient_sync(trainer: Any, model: Any, last: bool) -> Any:
     return accelerator.no_sync(model)
 
 
+def uncompiled(model: Any) -> Any:
+    """The module inside `torch.compile`'s wrapper, for a pass that is not worth compiling."""
+    return getattr(model, "_orig_mod", model)
+
+
 def _is_sharded(trainer: Any) -> bool:
     return bool(import_module("transformers.trainer").is_fsdp_managed_module(trainer.model))
 
