@@ -168,8 +168,8 @@ def test_own_optimizer(own_scheduler):
 
 
 def test_bf16():
-    outcome = compare(Case("causal", {"bf16": True}))
-    assert outcome.observed["weights"] != compare(Case("causal")).observed["weights"]
+    outcome = compare(Case("seq2seq", {"bf16": True}))
+    assert outcome.observed["weights"] != compare(Case("seq2seq")).observed["weights"]
 
 
 @pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="a scaler on the CPU: from torch 2.3")
@@ -419,7 +419,7 @@ OPTIONS = st.fixed_dictionaries(
         "max_steps": st.sampled_from([-1, -1, 1, 4, 7]),
         "optim": st.sampled_from(["sgd", "adamw_torch"]),
         "max_grad_norm": st.sampled_from([0.0, 0.1]),
-        "warmup_steps": st.integers(0, 2),
+        "warmup_steps": st.sampled_from([0, 2, 3]),
         "logging_strategy": STRATEGIES,
         "eval_strategy": STRATEGIES,
         "save_strategy": STRATEGIES,
