@@ -19,4 +19,4 @@ class Notices:
 
     def corrected(self, fault: str) -> None:
         """Say that this run departs from stock because stock's gradient would be wrong."""
-        self.warn(f"LoopTrainer corrected the gradient, so the weights will differ from stock Trainer's: {fault}.")
+        self.warn(f"LoopTrainer corrected the gradient, so the weights can differ from stock Trainer's: {fault}.")

@@ -95,16 +95,12 @@ class Weighing:
             self._notices.corrected("stock gives accumulated micro-batches the wrong weight on this release")
         with (
             self._own_loss_checked(count, is_share),
-            compat.count_delivered(trainer, count, self._note_lost_count),
+            compat.count_delivered(trainer, count, self._length, self._notices.corrected),
             compat.backward_divisor(trainer, int(divisor) if divisor.denominator == 1 else float(divisor)),
         ):
             loss = stock_step(model, inputs, *compat.count_argument(count))
         self._share = None
         return _scaled(loss, weight / in_result)
-
-    def _note_lost_count(self) -> None:
-        if self._share_is_partial:
-            self._notices.corrected("stock does not give the model the window's label count on this release")
 
     def _own_loss_checked(self, count: Any, is_share: bool) -> AbstractContextManager[None]:
         """Warn, once, if the user's own loss drops the count. It is left alone: it may divide in another way."""

@@ -208,6 +208,9 @@ def test_loss_that_is_not_finite(filtered):
 @needs("4.43", "a torch whose compiler works with current numpy and setuptools")
 @pytest.mark.parametrize("task", ["plain", "causal", "classifier"])
 def test_torch_compile(task):
+    if task == "causal" and stock.between("4.46", "4.46.2"):
+        pytest.skip("this release's Llama can't be compiled")
+
     def compile_afresh(trainer):
         torch._dynamo.reset()
         return trainer.train()

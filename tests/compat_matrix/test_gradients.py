@@ -40,7 +40,7 @@ def test_ours_is_right_and_says_so_where_stock_is_not(task, shape, caplog, recor
     stock_is_wrong = error(case, case.train(Trainer).model, plain_loop(case)[0]) > 1e-3
     record_property(f"stock_wrong:{task}:{shape}", stock_is_wrong)
     assert stock_is_wrong == stock.wrong_gradient(task, **kind)
-    assert bool(notices) == stock_is_wrong
+    assert bool(notices) == (stock_is_wrong or stock.faults_cancel(task))
 
 
 def test_fewer_batches_than_one_window():

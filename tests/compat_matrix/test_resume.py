@@ -15,6 +15,7 @@ from tests.harness.stock import needs
 from tests.harness.tasks import with_lora
 
 SAVING = {"save_strategy": "steps", "save_steps": 1, "output_dir": "whole", "warmup_steps": 2}
+ROWS = 26 if stock.since("4.57") else 22  # before, stock's resume loses the short last window
 
 
 def resuming(case, step):
@@ -25,7 +26,7 @@ def resuming(case, step):
 @pytest.mark.parametrize(("writer", "reader"), [(Trainer, LoopTrainer), (LoopTrainer, Trainer)])
 @pytest.mark.parametrize(("task", "wrap"), [("plain", Case.wrap), ("causal", Case.wrap), ("causal", with_lora)])
 def test_one_resumes_the_other(writer, reader, task, wrap):
-    case = Case(task, SAVING, wrap=wrap).healthy()
+    case = Case(task, SAVING, rows=ROWS, wrap=wrap).healthy()
     whole = case.train(writer)
     for step in (1, whole.state.global_step // 2):  # inside the first epoch, and at its end
         resumed = resuming(case, step).train(reader)
@@ -36,7 +37,7 @@ def test_one_resumes_the_other(writer, reader, task, wrap):
 @pytest.mark.parametrize("options", [{}, {"ignore_data_skip": True}, {"num_train_epochs": 1, "save_steps": 1}])
 @pytest.mark.parametrize("task", ["plain", "causal"])
 def test_a_resumed_run_looks_like_stock(task, options):
-    case = Case(task, {**SAVING, **options, "eval_strategy": "epoch", "disable_tqdm": False}).healthy()
+    case = Case(task, {**SAVING, **options, "eval_strategy": "epoch", "disable_tqdm": False}, rows=ROWS).healthy()
     case.train(Trainer)
     outcome = compare(resuming(case.but(seed=9), 1))
     assert outcome.events.count("on_step_end") == outcome.output.global_step - 1

@@ -85,7 +85,7 @@ class Case:
         # `compare` tells stock about a model that drops the count, which then behaves like the plain one.
         task = "plain" if stock.drops_count(self.task) else self.task
         smoothing = bool(self.option("label_smoothing_factor"))
-        if size == 1 or stock.wrong_gradient(task, smoothing=smoothing):
+        if size == 1 or stock.wrong_gradient(task) or (smoothing and stock.wrong_gradient(self.task, smoothing=True)):
             return self.but(gradient_accumulation_steps=1)
         spare = self.batches % size
         if spare and stock.wrong_gradient(task, short_window=True, stream=self.stream):

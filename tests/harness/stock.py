@@ -45,11 +45,16 @@ def drops_count(task):
     return task in ("classifier", "seq2seq") and since("5.0")
 
 
+def faults_cancel(task):
+    """These releases divide once too often, which makes up for such a model in a full window."""
+    return drops_count(task) and between("5.2", "5.5.4")
+
+
 def wrong_gradient(task, *, short_window=False, stream=False, smoothing=False):
     """Whether stock's accumulated gradient differs from the plain loop's."""
     by_token = weighs_by_token(task)
     if drops_count(task) and not (smoothing and since("5.15")):
-        return True
+        return short_window or not faults_cancel(task)
     if between("5.2", "5.5.4") or (smoothing and by_token and not since("5.15")):
         return True
     if between("4.47", "4.47.1") or between("4.48", "4.48.1") if by_token else between("4.46", "4.48"):

@@ -84,11 +84,14 @@ def smoother_lacks_count(trainer: Any) -> bool:
     return trainer.label_smoother is not None and not FEATURES.item_count_reaches_smoother
 
 
-def count_delivered(trainer: Any, num_items: Any, on_fix: Callable[[], None]) -> AbstractContextManager[None]:
+def count_delivered(
+    trainer: Any, num_items: Any, window_length: int, report: Callable[[str], None]
+) -> AbstractContextManager[None]:
     """Hand `compute_loss` the count on the two releases whose `training_step` forgets to."""
-    if FEATURES.item_count_reaches_loss or not model_gets_count(trainer, num_items):
+    mean_will_do = trainer.args.gradient_accumulation_steps == 1 and window_length == 1 and rank_factor(trainer) == 1
+    if FEATURES.item_count_reaches_loss or mean_will_do or not model_gets_count(trainer, num_items):
         return nullcontext()
-    on_fix()
+    report("stock does not give the model the window's label count on this release")
     compute_loss = trainer.compute_loss
 
     def with_count(*args: Any, **kwargs: Any) -> Any:
