@@ -15,6 +15,7 @@ from tests.harness.case import Case
 from tests.harness.differential import compare, observe
 from tests.harness.oracle import error, flat, in_order, plain_loop, sgd_case
 from tests.harness.stock import needs
+from tests.harness.tasks import collate
 
 
 def test_state_may_have_no_token_count():
@@ -194,3 +195,17 @@ def test_nothing_is_left_on_the_trainer_or_patched_on_stock():
     assert dict(vars(Trainer)) == before
     for owner in (trainer, trainer.callback_handler):
         assert not [name for name in vars(owner) if callable(getattr(type(owner), name, None))]
+
+
+def test_a_window_is_loaded_before_it_runs():
+    order = []
+
+    def note_passes(model):
+        model.register_forward_pre_hook(lambda module, args: order.append("run"))
+        return model
+
+    def extras(model):
+        return {"data_collator": lambda rows: order.append("load") or collate(rows)}
+
+    Case(options={"max_steps": 1}, wrap=note_passes, extras=extras).train(LoopTrainer)
+    assert order == ["load"] * 4 + ["run"] * 3  # accelerate reads one batch ahead
