@@ -43,7 +43,7 @@ def quickstart(session):
 @nox.session
 def tests(session):
     """Run the test suite on the newest tested release; add --slow for the tests that download a model."""
-    install(session, f"trl<={cells.CELLS[cells.NEWEST]['trl']}", *environments.TEST_GROUP)
+    install(session, f"trl<={cells.CELLS[cells.NEWEST]['trl']}", *environments.TEST_GROUP, "--group", "loggers")
     run(
         session,
         "python",

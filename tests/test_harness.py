@@ -93,7 +93,7 @@ def test_a_broken_phase_is_noticed(broken, aspect):
     [
         (compat, "fire", lambda real: lambda trainer, event: "substep" in event or real(trainer, event), "events"),
         (compat, "step_scheduler", lambda real: lambda trainer, updated: real(trainer, False), "weights"),
-        (data, "_set_epoch", lambda real: lambda dataloader, epoch: real(dataloader, 0), "weights"),
+        (data, "set_epoch", lambda real: lambda dataloader, epoch: real(dataloader, 0), "weights"),
     ],
 )
 def test_a_broken_loop_is_noticed(monkeypatch, module, name, breakage, aspect):

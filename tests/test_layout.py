@@ -14,9 +14,12 @@ MODULES = {
 }
 # A module imports from its own row and from those above it.
 ROWS = [
-    {"run", "_shadow", "_notices", "_generators"},
+    {"run", "options", "_shadow", "_notices", "_generators", "_modules", "_ranks"},
     {"_compat", "compat"},
-    {"_count_use", "_feed", "_ledger", "_subclasses", "_weighing"},
+    {"_count_use", "_feed", "_ledger", "_metrics", "_objective", "_origins", "_samples", "_subclasses"},
+    {"_checkpoint", "_evaluation", "_replay", "_weighing"},
+    {"_passes", "_reports"},
+    {"_crew"},
     {"trainer"},
     {"_doctor", "cli", "__main__", "__init__"},
 ]

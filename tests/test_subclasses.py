@@ -18,7 +18,7 @@ async def coroutine(self, run):
 
 @pytest.mark.parametrize("name", PHASES)
 def test_every_phase_is_checked(name):
-    with pytest.raises(TypeError, match=rf"Mine.{name} overrides a phase.*Define it as {name}\(self, run"):
+    with pytest.raises(TypeError, match=rf"Mine.{name} overrides a part.*Define it as {name}\(self, run"):
         type("Mine", (LoopTrainer,), {name: lambda self: None})
 
 

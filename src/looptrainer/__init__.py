@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 from looptrainer._compat.releases import check_installed_release
 
 if TYPE_CHECKING:
+    from looptrainer.options import LoopOptions
     from looptrainer.run import Plan, Run, Window
     from looptrainer.trainer import LoopTrainer
 
-__all__ = ["LoopTrainer", "Plan", "Run", "Window"]
+__all__ = ["LoopOptions", "LoopTrainer", "Plan", "Run", "Window"]
 __version__ = "0.1.0"
 
 # Imported on first use, so that the command line answers without loading torch.
-_HOMES = {"LoopTrainer": "trainer", "Plan": "run", "Run": "run", "Window": "run"}
+_HOMES = {"LoopOptions": "options", "LoopTrainer": "trainer", "Plan": "run", "Run": "run", "Window": "run"}
 
 check_installed_release()
 

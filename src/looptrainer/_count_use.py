@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from looptrainer._generators import draws_undone
+from looptrainer._modules import evaluating
 
 _LAST_OPERATIONS = 64  # a loss is normalised at the very end
 
@@ -47,15 +48,12 @@ def depends_on(loss_of: Callable[..., Any], model: Any, inputs: Any, device: tor
     Costs two forward passes, made as an evaluation would make them so that they leave no trace.
     """
     losses = []
-    modes = [(module, module.training) for module in model.modules()]
     try:
-        model.eval()
         for count in (1, 2**20):
-            with torch.no_grad(), draws_undone(device):
+            with evaluating(model), draws_undone(device):
                 losses.append(loss_of(model, copy.copy(inputs), torch.tensor(count, device=device)).float().mean())
-    finally:
-        for module, training in modes:
-            module.training = training
+    except Exception:  # it may have no loss of its own, or none outside training
+        return True  # as stock assumes
     if not losses[1].isfinite() or losses[0] == 0:  # a batch with no labels
         return None
     return not torch.isclose(losses[0], losses[1], rtol=1e-3, atol=0)

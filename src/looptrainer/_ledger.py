@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -59,9 +60,9 @@ class Ledger:
             compat.fire(trainer, "on_substep_end")
             self.abandoned = trainer.control.should_epoch_stop or trainer.control.should_training_stop
 
-    def total(self, losses: list[torch.Tensor]) -> torch.Tensor:
+    def total(self, losses: list[torch.Tensor], share: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         """The window's loss. Its parts are kept: stock adds them to the running loss one by one."""
-        total = sum(losses[1:], losses[0].clone())
+        total = share(sum(losses[1:], losses[0].clone()))
         self._sums.append((total, total._version, losses))
         return total
 

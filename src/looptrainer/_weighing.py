@@ -10,9 +10,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import Trainer
 
 from looptrainer import compat
 from looptrainer._count_use import built_from, depends_on, divided_by
+from looptrainer._metrics import Metrics
 from looptrainer._notices import Notices
 from looptrainer._shadow import shadow
 from looptrainer.run import Window
@@ -40,15 +42,16 @@ class Weighing:
         active: A micro-batch of the loop is running.
     """
 
-    def __init__(self, trainer: Any, notices: Notices) -> None:
-        self._trainer, self._notices = trainer, notices
+    def __init__(self, trainer: Any, notices: Notices, metrics: Metrics) -> None:
+        self._trainer, self._notices, self._metrics = trainer, notices, metrics
         self._stock_divisor = trainer.accelerator.gradient_accumulation_steps
         self._window = Window([])
         self._reached_stock = False
         self._model_uses_count: bool | None = None
-        self._loss_checked = False
+        self._loss_checked = self._loss_trusted = False
         self._share: torch.Tensor | None = None  # the last loss that compute_loss vouched for
-        self._smoothed_total: Any = None
+        self._totals: dict[tuple[int, bool], torch.Tensor] = {}
+        self._shifts: bool | None = None
         self.active = False
 
     @property
@@ -63,25 +66,27 @@ class Weighing:
     @contextmanager
     def weighing(self, window: Window) -> Iterator[None]:
         """One pass over a window."""
-        self._window, self._smoothed_total, self.active = window, None, True
+        self._window, self._totals, self.active = window, {}, True
         self._trainer.current_gradient_accumulation_steps = len(window.batches)
         try:
             yield
         finally:
-            self._window, self.active = Window([]), False
+            self._window, self._totals, self.active = Window([]), {}, False
             self._trainer.accelerator.sync_gradients = True
 
-    def run_batch(self, model: Any, inputs: Any) -> torch.Tensor:
-        """Backpropagate one micro-batch; return its part of the window's loss."""
+    def run_batch(self, model: Any, inputs: Any) -> tuple[torch.Tensor, bool]:
+        """Call `training_step`; return its result, and whether that went through stock's and so was scaled by us."""
         trainer = self._trainer
         self._reached_stock = False
         with compat.backward_divisor(trainer, compat.own_backward_divisor(self._stock_divisor, self._length)):
             loss: torch.Tensor = trainer.training_step(model, inputs, *compat.count_argument(self._window.num_items))
-        if not self._reached_stock:
-            if fault := compat.own_backward_fault(self._stock_divisor, self._length):
-                self._notices.warn(f"training_step does its own backward pass, and its scaling is left as is: {fault}.")
-            loss = _scaled(loss, compat.own_backward_log_factor(trainer, self._length))
-        return loss.detach()
+        return loss.detach(), self._reached_stock
+
+    def own_backward_loss(self, loss: torch.Tensor) -> Any:
+        """The part of the window's loss for a `training_step` that called `accelerator.backward` itself."""
+        if fault := compat.own_backward_fault(self._stock_divisor, self._length):
+            self._notices.warn(f"training_step does its own backward pass, and its scaling is left as is: {fault}.")
+        return _scaled(loss, compat.own_backward_log_factor(self._trainer, self._length))
 
     def training_step(self, stock_step: Callable[..., Any], model: Any, inputs: Any, count: Any) -> Any:
         """Call stock's `training_step`, with accelerate set to cancel any error in its scaling."""
@@ -113,7 +118,8 @@ class Weighing:
 
         def checked(*args: Any, **kwargs: Any) -> Any:
             loss = compute_loss(*args, **kwargs)
-            if torch.is_tensor(loss) and not (built_from(loss, self._share) or divided_by(loss, count)):
+            doubtful = torch.is_tensor(loss) and not self._loss_trusted
+            if doubtful and not (built_from(loss, self._share) or divided_by(loss, count)):
                 self._notices.warn(_OWN_MEAN)
             return loss
 
@@ -123,43 +129,79 @@ class Weighing:
         """Call stock's `compute_loss`, and turn a mean into a share where a share is due."""
         trainer = self._trainer
 
-        def call(model: Any, inputs: Any, count: Any, outputs: bool = False) -> Any:
-            return stock_loss(model, inputs, return_outputs=outputs, **compat.count_keyword(count))
-
+        call = partial(stock_loss, model, inputs, return_outputs=outputs, **compat.count_keyword(count))
         ours_to_mend = compat.declared_scaling(trainer) is None and not compat.has_loss_function(trainer)
         if not (ours_to_mend and compat.model_gets_count(trainer, count) and self._share_is_partial):
-            return call(model, inputs, count, outputs)
+            return call()
         smoothed = compat.smoother_lacks_count(trainer) and "labels" in inputs
         if smoothed:
             self._notices.corrected("stock adds up label-smoothed losses without averaging them on this release")
         original = copy.copy(inputs)  # stock may pop the labels
-        with shadow(trainer, "label_smoother", self._share_smoother()) if smoothed else nullcontext():
-            result = call(model, inputs, count, outputs)
+        smoother = partial(self._smoothed_share, trainer.label_smoother)
+        with shadow(trainer, "label_smoother", smoother) if smoothed else nullcontext():
+            result = call()
         loss = result[0] if outputs else result
-        if not smoothed and self._model_drops_count(call, original, loss, count):
+        if not smoothed and self._model_drops_count(original, lambda: divided_by(loss, count)):
             self._notices.corrected("this model ignores num_items_in_batch, and stock would add up its mean losses")
             loss = loss / (self._length * compat.rank_factor(trainer))
         self._share = loss
         return (loss, *result[1:]) if outputs else loss
 
-    def _model_drops_count(self, loss_of: Callable[..., Any], inputs: Any, loss: torch.Tensor, count: Any) -> bool:
+    def _model_drops_count(self, inputs: Any, seen_in: Callable[[], bool] = lambda: False) -> bool:
+        trainer = self._trainer
+
+        def loss_of(model: Any, inputs: Any, count: Any) -> Any:
+            return Trainer.compute_loss(trainer, model, trainer._prepare_input(inputs), **compat.count_keyword(count))
+
         if self._model_uses_count is None:
-            model = compat.uncompiled(self._trainer.model)
-            device = self._trainer.args.device
-            self._model_uses_count = divided_by(loss, count) or depends_on(loss_of, model, inputs, device)
+            model = compat.uncompiled(trainer.model)  # not worth compiling for
+            with self._metrics.diverted():
+                self._model_uses_count = seen_in() or depends_on(loss_of, model, inputs, trainer.args.device)
         return self._model_uses_count is False
 
-    def _share_smoother(self) -> Callable[..., Any]:
-        return partial(self._smoothed_share, self._trainer.label_smoother)
-
     def _smoothed_share(self, smoother: Any, outputs: Any, labels: torch.Tensor, shift_labels: bool = False) -> Any:
-        def count(of: torch.Tensor) -> torch.Tensor:
-            return (of[..., 1:] if shift_labels else of).ne(smoother.ignore_index).sum().to(labels.device)
-
-        if self._smoothed_total is None:
-            total = torch.stack([count(batch["labels"]) for batch in self._window.batches]).sum()
-            over_ranks = compat.counts_over_ranks(self._trainer)
-            self._smoothed_total = self._trainer.accelerator.gather(total).sum() if over_ranks else total
-        own = count(labels)
-        share = smoother(outputs, labels, shift_labels=shift_labels) * own / self._smoothed_total
+        own, total = _labelled(labels, shift_labels), self._total(self._window, shift_labels)
+        share = smoother(outputs, labels, shift_labels=shift_labels) * own / total.to(own.device)
         return torch.where(own > 0, share, 0.0)  # the mean of no labels is NaN
+
+    def weighs_equally(self, window: Window) -> bool:
+        """Whether this window's micro-batches weigh the same, rather than by their labels."""
+        trainer, count = self._trainer, window.num_items
+        alone = len(window.batches) == 1 and not compat.counts_over_ranks(trainer)
+        if alone or count is None or not compat.loss_is_share(trainer, count) or "labels" not in window.batches[0]:
+            return True
+        if compat.declared_scaling(trainer) or compat.has_loss_function(trainer) or trainer.label_smoother is not None:
+            return False
+        return self._model_drops_count(window.batches[0])
+
+    def weight(self, window: Window, batch: Any) -> torch.Tensor | float:
+        """The factor for a mean over `batch`, such that the average over processes is the window's mean."""
+        trainer = self._trainer
+        if self.weighs_equally(window):
+            return 1 / len(window.batches)
+        if self._shifts is None:
+            self._shifts = compat.predicts_next_token(trainer)
+        total = self._total(window, self._shifts).clamp(min=1)
+        ranks = trainer.accelerator.num_processes if compat.counts_over_ranks(trainer) else 1
+        return _labelled(batch["labels"], self._shifts).to(total.device) * int(ranks) / total
+
+    def _total(self, window: Window, shift: bool) -> torch.Tensor:
+        """The labels that are predicted. Stock's own count may include a row's first, which is not."""
+        if (id(window), shift) not in self._totals:
+            trainer = self._trainer
+            total = torch.stack([_labelled(batch["labels"], shift) for batch in window.batches]).sum()
+            total = total.to(trainer.args.device)
+            over_ranks = compat.counts_over_ranks(trainer)
+            self._totals[id(window), shift] = trainer.accelerator.gather(total).sum() if over_ranks else total
+        return self._totals[id(window), shift]
+
+    def forget_totals(self) -> None:
+        self._totals = {}
+
+    def trust_loss(self) -> None:
+        """The loss is scaled by us, so there is nothing to warn about."""
+        self._loss_trusted = True
+
+
+def _labelled(labels: torch.Tensor, shift: bool) -> torch.Tensor:
+    return (labels[..., 1:] if shift else labels).ne(-100).sum()

@@ -13,7 +13,7 @@ from tools import drift
 from tools.cells import read_table
 
 # These flags were true before a fault or a detour came in, and are true again from the release they name.
-RETURNING = {"item_count_reaches_loss", "sync_each_batch", "loss_summed_in_place"}
+RETURNING = {"callbacks_wired", "item_count_reaches_loss", "sync_each_batch", "loss_summed_in_place"}
 
 
 def test_each_guard_knows_from_which_release_it_is_unneeded():

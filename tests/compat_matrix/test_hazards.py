@@ -209,3 +209,15 @@ def test_a_window_is_loaded_before_it_runs():
 
     Case(options={"max_steps": 1}, wrap=note_passes, extras=extras).train(LoopTrainer)
     assert order == ["load"] * 4 + ["run"] * 3  # accelerate reads one batch ahead
+
+
+def test_callbacks_get_the_optimizer_and_the_data():
+    given = {}
+
+    class Looking(TrainerCallback):
+        def on_train_begin(self, args, state, control, **kwargs):
+            given.update(kwargs)
+
+    trainer = Case(extras=lambda model: {"callbacks": [Looking()]}).train(LoopTrainer)
+    assert (given["optimizer"], given["lr_scheduler"]) == (trainer.optimizer, trainer.lr_scheduler)
+    assert len(given["train_dataloader"]) == 7

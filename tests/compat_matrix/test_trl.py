@@ -3,25 +3,16 @@
 import dataclasses
 
 import pytest
-import tokenizers
 import transformers
 
+from looptrainer import LoopTrainer
 from tests.harness import stock
 from tests.harness.case import DEFAULTS, Case
-from tests.harness.differential import compare
-from tests.harness.tasks import VOCABULARY
+from tests.harness.differential import compare, observe
+from tests.harness.tasks import word_tokenizer
 
 trl = pytest.importorskip("trl", reason="trl is installed in the cells, not in the sweep")
 datasets = pytest.importorskip("datasets")
-
-
-def word_tokenizer():
-    words = ["<pad>", "<end>", *(f"w{index}" for index in range(2, VOCABULARY))]
-    model = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<end>"))
-    model.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=model, pad_token="<pad>", eos_token="<end>", model_input_names=["input_ids", "attention_mask"]
-    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,3 +32,15 @@ class SftCase(Case):
 def test_sft(caplog):
     assert compare(SftCase("causal")).output.global_step > 0
     assert not [record for record in caplog.records if record.name == "looptrainer"]
+
+
+def test_a_replay_counts_nothing_twice():
+    class Twice(LoopTrainer):
+        def compute_gradients(self, run, window):
+            self.window_loss(run, window)
+            super().compute_gradients(run, window)
+            self.zero_gradients(run)
+            return super().compute_gradients(run, window)
+
+    twice, once = (observe(SftCase("causal"), trainer).observed for trainer in (Twice, LoopTrainer))
+    assert (twice["weights"], twice["log"]) == (once["weights"], once["log"])

@@ -9,10 +9,8 @@ from tests.compat_matrix.test_gradients import smoothed
 from tests.harness import stock
 from tests.harness.case import Case
 from tests.harness.differential import compare
-from tests.harness.oracle import error, flat, plain_loop, sgd_case
+from tests.harness.oracle import ACROSS, error, flat, plain_loop, sgd_case
 from tests.harness.ranks import on_two_ranks
-
-ACROSS = {"average_tokens_across_devices": True} if "average_tokens_across_devices" in stock.OPTIONS else {}
 
 
 @pytest.mark.parametrize("task", ["plain", "causal"])
@@ -30,8 +28,6 @@ def test_same_as_stock(task):
 @pytest.mark.parametrize("kind", ["plain", "classifier", "causal", "smoothed"])
 def test_equals_one_process_with_all_the_batches(kind):
     task, oracle = ("causal", {"loss": smoothed}) if kind == "smoothed" else (kind, {})
-    if task == "causal" and stock.since("4.46") and not ACROSS:
-        pytest.skip("average_tokens_across_devices: from transformers 4.46.2")
     case = sgd_case(task, rows=28, per_device_train_batch_size=2, label_smoothing_factor=0.1 * bool(oracle), **ACROSS)
 
     class CountingExchanges(LoopTrainer):
@@ -52,4 +48,4 @@ def test_equals_one_process_with_all_the_batches(kind):
     (first, exchanges), (second, _) = on_two_ranks(work)
     assert torch.equal(first, second)
     assert exchanges == 6  # once per window
-    assert error(case, first, plain_loop(case.but(gradient_accumulation_steps=6), **oracle)[0]) < 1e-5
+    assert error(case, first, plain_loop(case, ranks=2, **oracle)[0]) < 1e-5

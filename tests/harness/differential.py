@@ -24,7 +24,7 @@ TIMINGS = re.compile(r"runtime|per_second|preparation_time|_mem_")
 def comparable(value):
     """Plain data that is equal only if the originals are equal to the bit. Timings keep their keys alone."""
     if dataclasses.is_dataclass(value):
-        value = vars(value)
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, torch.Tensor):
         flat = value.detach().reshape(-1).contiguous()
         return str(value.dtype), tuple(value.shape), hash(bytes(flat.view(torch.uint8).tolist()))
@@ -56,6 +56,17 @@ class Recorder(TrainerCallback):
             self.events.append((name, comparable({key: seen[key] for key in seen if key not in self.ignore})))
 
         return note
+
+
+class Wiring(TrainerCallback):
+    """4.49 leaves on the state what it should give to callbacks."""
+
+    def __init__(self, trainer):
+        self.handler = trainer.callback_handler
+
+    def on_train_begin(self, args, state, control, **kwargs):
+        for name in ("model", "optimizer", "lr_scheduler", "train_dataloader"):
+            setattr(self.handler, name, getattr(state, name))
 
 
 @contextlib.contextmanager
@@ -126,6 +137,8 @@ def observe(case, base, ignore=()):
             trainer = case.build(base)
             if base is Trainer and stock.drops_count(case.task) and not _smoother_counts(case):
                 trainer.model_accepts_loss_kwargs = False  # upstream's own remedy for such a model
+            if base is Trainer and stock.between("4.49", "4.50"):
+                trainer.add_callback(Wiring(trainer))
             trainer.add_callback(recorder)
             output = case.drive(trainer)
         observed = {

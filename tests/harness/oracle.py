@@ -7,6 +7,7 @@ from tests.harness.case import PLAIN_SGD, Case
 from tests.harness.tasks import collate
 
 RATE = PLAIN_SGD["learning_rate"]
+ACROSS = {"average_tokens_across_devices": True} if "average_tokens_across_devices" in stock.OPTIONS else {}
 
 
 def flat(model):
@@ -32,17 +33,20 @@ def sgd_case(task, **changes):
     return Case(task, {**PLAIN_SGD, "logging_steps": 1}, dropout=0.0, subclass=in_order).but(**changes)
 
 
-def windows_of(case):
+def windows_of(case, ranks=1):
     """Each window as a list of micro-batches, each of which is a list of rows."""
     batches = chunks(case.data(), case.option("per_device_train_batch_size"))
-    return chunks(batches, case.option("gradient_accumulation_steps")) * case.option("num_train_epochs")
+    return chunks(batches, case.option("gradient_accumulation_steps") * ranks) * case.option("num_train_epochs")
 
 
 def model_loss(model, batch):
     return model(**batch)["loss"]
 
 
-def window_loss(case, model, window, loss=model_loss):
+def window_loss(case, model, window, loss=model_loss, ranks=1):
+    """`window` holds the micro-batches of all processes, interleaved."""
+    if ranks > 1 and not ACROSS:  # each process averages over its own labels
+        return sum(window_loss(case, model, window[rank::ranks], loss) for rank in range(ranks)) / ranks
     if stock.weighs_by_token(case.task):
         return loss(model, collate([row for batch in window for row in batch]))  # one large batch
     return sum(loss(model, collate(batch)) for batch in window) / len(window)
@@ -51,17 +55,23 @@ def window_loss(case, model, window, loss=model_loss):
 def descend(parameters, gradients, rate=RATE):
     with torch.no_grad():
         for parameter, gradient in zip(parameters, gradients, strict=True):
-            if gradient is not None:
-                parameter -= rate * gradient
+            parameter -= rate * gradient
 
 
-def plain_loop(case, windows=None, loss=model_loss):
+def gradients_of(loss, parameters):
+    found = torch.autograd.grad(loss, parameters, allow_unused=True)
+    return [
+        torch.zeros_like(p) if gradient is None else gradient for p, gradient in zip(parameters, found, strict=True)
+    ]
+
+
+def plain_loop(case, windows=None, loss=model_loss, ranks=1):
     """The trained model, and each update's loss."""
     model, losses = case.model().train(), []
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    for window in windows_of(case) if windows is None else windows:
-        value = window_loss(case, model, window, loss)
-        descend(parameters, torch.autograd.grad(value, parameters, allow_unused=True))
+    for window in windows_of(case, ranks) if windows is None else windows:
+        value = window_loss(case, model, window, loss, ranks)
+        descend(parameters, gradients_of(value, parameters))
         losses.append(value.item())
     return model, losses
 

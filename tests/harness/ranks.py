@@ -13,6 +13,11 @@ import torch
 from tests.harness import case
 
 
+def on_ranks(count, function):
+    """`function(rank)` on one process, or on two."""
+    return [function(0)] if count == 1 else on_two_ranks(function)
+
+
 def on_two_ranks(function):
     """Call `function(rank)` in two forked processes and return both results."""
     folder = Path(tempfile.mkdtemp(dir=Path.cwd()))

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import tokenizers
 import torch
 import transformers
 from torch import nn
@@ -119,3 +120,12 @@ def with_lora(model):
 
     config = peft.LoraConfig(r=2, lora_dropout=0.0, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
     return peft.get_peft_model(model, config)
+
+
+def word_tokenizer():
+    words = ["<pad>", "<end>", *(f"w{index}" for index in range(2, VOCABULARY))]
+    model = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "<end>"))
+    model.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=model, pad_token="<pad>", eos_token="<end>", model_input_names=["input_ids", "attention_mask"]
+    )

@@ -29,7 +29,7 @@ def replay_finished_epochs(trainer: Any, run: Run) -> None:
             next(iter(run.dataloader), None)
 
 
-def _set_epoch(dataloader: Any, epoch: int) -> None:
+def set_epoch(dataloader: Any, epoch: int) -> None:
     listeners = [dataloader]
     if FEATURES.sharded_sampler_follows_epoch:
         listeners.append(getattr(getattr(dataloader, "batch_sampler", None), "batch_sampler", None))
@@ -40,7 +40,7 @@ def _set_epoch(dataloader: Any, epoch: int) -> None:
 
 def start_epoch(trainer: Any, run: Run, handover: Handover) -> int:
     """Tell the data which epoch begins; return the most micro-batches that the epoch may have."""
-    _set_epoch(run.dataloader, run.epoch)
+    set_epoch(run.dataloader, run.epoch)
     if not FEATURES.no_past_index and trainer.args.past_index >= 0:
         trainer._past = None
     if FEATURES.phased_loop and run.dataloader is handover.dataloader:  # stock measures the data once
@@ -50,16 +50,15 @@ def start_epoch(trainer: Any, run: Run, handover: Handover) -> int:
     return int(run.plan.max_steps * trainer.args.gradient_accumulation_steps)
 
 
-def remaining_batches(trainer: Any, run: Run) -> Iterator[Any]:
-    """This epoch's micro-batches from `run.position` on."""
-    dataloader = run.dataloader
-    if run.position:
+def batches_after(trainer: Any, dataloader: Any, epoch: int, skip: int) -> Iterator[Any]:
+    """One pass over the data, less its first `skip` micro-batches."""
+    if skip:
         if FEATURES.resumed_dataloader:
-            dataloader = trainer.get_resumed_dataloader(dataloader, run.position)
+            dataloader = trainer.get_resumed_dataloader(dataloader, skip)
         else:
             # Looked up now, on that module, because other libraries replace it there.
-            dataloader = vars(transformers.trainer)["skip_first_batches"](dataloader, run.position)
-        _set_epoch(dataloader, run.epoch)  # the new dataloader may believe that it is in epoch 0
+            dataloader = vars(transformers.trainer)["skip_first_batches"](dataloader, skip)
+        set_epoch(dataloader, epoch)  # the new dataloader may believe that it is in epoch 0
     return iter(dataloader)
 
 

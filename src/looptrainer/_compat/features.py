@@ -74,6 +74,9 @@ class Features:
     eval_on_start: bool = _guard("4.42", lambda: _has_field(TrainingArguments, "eval_on_start"))
 
     # Data
+    callbacks_wired: bool = _guard(
+        "4.50", lambda: not _takes(TrainerState, "init_training_references", "train_dataloader")
+    )
     sampler_follows_epoch: bool = _guard("4.41")
     sharded_sampler_follows_epoch: bool = _guard("5.17")
     resumed_dataloader: bool = _guard("5.25", lambda: hasattr(Trainer, "get_resumed_dataloader"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ class Handover:
         start: The epoch, and the micro-batch within it, to begin at.
         first_step: `global_step` before the first update.
         samples, tokens: The totals behind the run's speed figures.
+        seconds: How long the set-up took.
     """
 
     dataloader: Any
@@ -40,6 +42,7 @@ class Handover:
     first_step: int
     samples: float
     tokens: float | None
+    seconds: float
 
 
 class _Prepared(BaseException):
@@ -86,7 +89,7 @@ def reason_for_stock_loop(trainer: Any) -> str | None:
     return next((f"{name} needs code in stock's loop" for name, in_use in back_ends.items() if in_use), None)
 
 
-def prepare(trainer: Any, stock_loop: Callable[..., Any], run: Run) -> Handover:
+def prepare(trainer: Any, stock_loop: Callable[..., Any], run: Run, epoch_length: int | None) -> Handover:
     """Run the installed `_inner_training_loop` as far as `on_train_begin`, and fill in `run`.
 
     Wrapping the model, building the optimizer and loading their state differ in every release and
@@ -94,7 +97,12 @@ def prepare(trainer: Any, stock_loop: Callable[..., Any], run: Run) -> Handover:
     made to raise there, before any callback hears of it. Should a release ever get to an epoch or a
     step without that event, a tripwire stops it before a weight changes.
     """
-    args = trainer.args if FEATURES.updates_rounded_up else copy.copy(trainer.args)
+    started = time.monotonic()
+    stock_counts = FEATURES.updates_rounded_up and epoch_length is None
+    args = trainer.args if stock_counts else copy.copy(trainer.args)
+    fixed_batches = epoch_length and epoch_length * args.gradient_accumulation_steps
+    if fixed_batches:
+        args.max_steps = count_updates(args, fixed_batches).max_steps
     calls: dict[str, tuple[tuple[Any, ...], Any]] = {}
     try:
         with _intercepted(trainer, args, calls):
@@ -111,13 +119,18 @@ def prepare(trainer: Any, stock_loop: Callable[..., Any], run: Run) -> Handover:
         _trip()
     ensure_scheduler(trainer)
     run.model = trainer.model_wrapped
-    run.dataloader = trainer.callback_handler.train_dataloader
-    run.plan, samples = _read_plan(trainer, run.dataloader, calls)
+    run.dataloader = (trainer.callback_handler if FEATURES.callbacks_wired else trainer.state).train_dataloader
+    if fixed_batches:
+        run.plan = count_updates(trainer.args, fixed_batches)
+        samples = _samples_in(trainer, run.plan.max_steps)
+    else:
+        run.plan, samples = _read_plan(trainer, run.dataloader, calls)
     length = run.plan.batches_per_epoch or run.plan.max_steps * args.gradient_accumulation_steps
-    if FEATURES.phased_loop:
-        length = calls["set_initial_training_values"][1][5]
-    start = calls["_init_training_state"][1] if FEATURES.phased_loop else _start(trainer, run.plan)
-    return Handover(run.dataloader, length, start, trainer.state.global_step, samples, _tokens(trainer, calls))
+    start = _start(trainer, run.plan)
+    if FEATURES.phased_loop and stock_counts:
+        length, start = calls["set_initial_training_values"][1][5], calls["_init_training_state"][1]
+    step, tokens = trainer.state.global_step, _tokens(trainer, calls)
+    return Handover(run.dataloader, length, start, step, samples, tokens, time.monotonic() - started)
 
 
 def _leave(*args: Any, **kwargs: Any) -> NoReturn:
@@ -147,8 +160,8 @@ def _intercepted(trainer: Any, args: Any, calls: dict[str, Any]) -> Iterator[Non
         # Stock rounds the updates of an epoch down. Naming max_steps in its copy of the
         # arguments gets our count to the scheduler and to intervals given as ratios.
         dataloader = get_dataloader()
-        if has_length(dataloader) and len(dataloader) % args.gradient_accumulation_steps:
-            args.max_steps = _count(trainer.args, len(dataloader)).max_steps
+        if args.max_steps <= 0 and has_length(dataloader) and len(dataloader) % args.gradient_accumulation_steps:
+            args.max_steps = count_updates(trainer.args, len(dataloader)).max_steps
         return dataloader
 
     def load_with_scheduler(checkpoint: str | None) -> None:
@@ -168,7 +181,8 @@ def _intercepted(trainer: Any, args: Any, calls: dict[str, Any]) -> Iterator[Non
         yield
 
 
-def _count(args: Any, batches: int | None) -> Plan:
+def count_updates(args: Any, batches: int | None) -> Plan:
+    """The plan for epochs of this many micro-batches."""
     if batches is None:
         return Plan(max_steps=args.max_steps, epochs=sys.maxsize, batches_per_epoch=None, updates_per_epoch=None)
     updates = max(math.ceil(batches / args.gradient_accumulation_steps), 1)
@@ -188,10 +202,14 @@ def _read_plan(trainer: Any, dataloader: Any, calls: dict[str, Any]) -> tuple[Pl
         updates = None if batches is None else updates
         return Plan(max_steps=steps, epochs=epochs, batches_per_epoch=batches, updates_per_epoch=updates), samples
     if args.max_steps > 0:
-        samples = args.max_steps * trainer._train_batch_size * args.gradient_accumulation_steps * args.world_size
+        samples = _samples_in(trainer, args.max_steps)
     else:
         samples = trainer.num_examples(dataloader) * args.num_train_epochs
-    return _count(args, batches), samples
+    return count_updates(args, batches), samples
+
+
+def _samples_in(trainer: Any, steps: int) -> int:
+    return int(steps * trainer._train_batch_size * trainer.args.gradient_accumulation_steps * trainer.args.world_size)
 
 
 def _start(trainer: Any, plan: Plan) -> tuple[int, int]:

@@ -55,9 +55,13 @@ def log_evaluate_save(trainer: Any, run: Run, grad_norm: Any, rate: float | None
     trainer._maybe_log_save_evaluate(*arguments, **({"learning_rate": rate} if FEATURES.logs_given_rate else {}))
 
 
-def evaluate_on_start(trainer: Any, run: Run) -> None:
-    if FEATURES.eval_on_start and trainer.args.eval_on_start:
-        trainer._evaluate(run.trial, run.ignore_keys_for_eval, skip_scheduler=True)
+def evaluate_on_start(trainer: Any, run: Run, wanted: bool, phase: Callable[[], Metrics]) -> None:
+    """Evaluate once if `wanted`, or if stock's own argument says so."""
+    if FEATURES.eval_on_start and (wanted or trainer.args.eval_on_start):
+        with evaluation_routed(trainer, run, phase):
+            trainer._evaluate(run.trial, run.ignore_keys_for_eval, skip_scheduler=True)
+    elif wanted:
+        phase()
 
 
 def evaluate(trainer: Any, run: Run) -> Metrics:

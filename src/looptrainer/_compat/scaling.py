@@ -137,6 +137,21 @@ def backward_divisor(trainer: Any, divisor: float) -> Iterator[None]:
         accelerator.gradient_accumulation_steps = before
 
 
+def backward(trainer: Any, loss: Any, retain_graph: bool) -> None:
+    """Backpropagate a loss that is already at its weight."""
+    if trainer.is_deepspeed_enabled:
+        raise RuntimeError("backward() can't be used with DeepSpeed, which makes its update inside the backward pass.")
+    with backward_divisor(trainer, 1):
+        trainer.accelerator.backward(loss, **({"retain_graph": True} if retain_graph else {}))
+
+
+def mean_loss(trainer: Any, model: Any, inputs: Any) -> Any:
+    """The micro-batch's own mean, from `compute_loss`."""
+    loss = trainer.compute_loss(model, inputs, **count_keyword(None))
+    scaled_anyway = not since("4.49") and getattr(trainer, "model_accepts_loss_kwargs", False)
+    return loss / rank_factor(trainer) if scaled_anyway else loss
+
+
 def short_window_fault(has_length: bool) -> str | None:
     """What stock would do wrong with a short last window, apart from its weight."""
     if has_length and not FEATURES.updates_rounded_up:

@@ -41,11 +41,6 @@ def gradient_sync(trainer: Any, model: Any, last: bool) -> Any:
     return accelerator.no_sync(model)
 
 
-def uncompiled(model: Any) -> Any:
-    """The module inside `torch.compile`'s wrapper, for a pass that is not worth compiling."""
-    return getattr(model, "_orig_mod", model)
-
-
 def _is_sharded(trainer: Any) -> bool:
     return bool(import_module("transformers.trainer").is_fsdp_managed_module(trainer.model))
 
@@ -69,9 +64,16 @@ def clip_gradients(trainer: Any, model: Any) -> Any:
     return model.get_global_grad_norm() if trainer.is_deepspeed_enabled else norm
 
 
-def step_optimizer(trainer: Any) -> None:
+def step_optimizer(trainer: Any, closure: Any) -> None:
     with _mixed_tensors(trainer, "4.54"):
-        trainer.optimizer.step()
+        trainer.optimizer.step(*(() if closure is None else (closure,)))
+
+
+def finish_scaler(trainer: Any) -> None:
+    """fp16's scaler refuses to unscale again until it is updated, which only the optimizer's own step does."""
+    scaler = trainer.accelerator.scaler
+    if getattr(scaler, "_per_optimizer_states", None):
+        scaler.update()
 
 
 def step_scheduler(trainer: Any, updated: bool) -> float | None:

@@ -1,0 +1,1 @@
+"""What looptrainer adds to stock's checkpoints."""

@@ -1,0 +1,51 @@
+"""The objects given to `register_state`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, runtime_checkable
+
+from looptrainer._checkpoint import codec
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    def state_dict(self) -> Mapping[Any, Any]: ...
+
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.objects: dict[str, Stateful] = {}
+        self._unclaimed: dict[str, Any] = {}
+
+    def register(self, name: str, obj: Stateful) -> None:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"register_state() takes a name and then the object, but the name is {name!r:.60}.")
+        if not isinstance(obj, Stateful):
+            raise TypeError(f"{name!r} is a {type(obj).__name__}, which needs state_dict() and load_state_dict().")
+        codec.encode(obj.state_dict(), [], f"The state of {name!r}")  # fail now, not at the first checkpoint
+        self.objects[name] = obj
+        self._claim(name)
+
+    def restore(self, saved: dict[str, Any], warn: Callable[[str], None]) -> None:
+        """Load what is registered. The rest waits for a later `register`, and is saved again meanwhile."""
+        self._unclaimed = saved
+        for name in self.objects:
+            if name not in saved:
+                warn(f"The checkpoint has no state for {name!r}, which keeps its current value.")
+            self._claim(name)
+
+    def forget_unclaimed(self) -> None:
+        self._unclaimed = {}
+
+    def state(self) -> dict[str, Any]:
+        return {**self._unclaimed, **{name: obj.state_dict() for name, obj in self.objects.items()}}
+
+    def _claim(self, name: str) -> None:
+        if name in self._unclaimed:
+            try:
+                self.objects[name].load_state_dict(self._unclaimed.pop(name))
+            except Exception as error:
+                raise ValueError(f"The checkpoint's state for {name!r} doesn't fit the object: {error}") from error

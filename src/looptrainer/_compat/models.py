@@ -1,0 +1,74 @@
+"""Questions about the model, its tokenizer and other libraries' trainers."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+_CAUSAL_MODELS = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+_TRL_COUNTERS = ("_step", "_total_train_tokens", "_current_train_step_time")
+
+
+def uncompiled(model: Any) -> Any:
+    """The module inside `torch.compile`'s wrapper."""
+    return getattr(model, "_orig_mod", model)
+
+
+def saves_adapter(model: Any) -> bool:
+    peft = sys.modules.get("peft")
+    return peft is not None and isinstance(uncompiled(model), peft.PeftModel)
+
+
+def predicts_next_token(trainer: Any) -> bool:
+    """Whether the loss shifts the labels, so that a row's first one is never predicted."""
+    if getattr(trainer, "_loss_shifts_labels", False):  # from 5.10
+        return True
+    model = uncompiled(trainer.accelerator.unwrap_model(trainer.model))
+    model = model.get_base_model() if saves_adapter(model) else model
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        return False
+    return any(cls.__name__ in _CAUSAL_MODELS or cls.__name__.endswith("ForCausalLM") for cls in type(model).__mro__)
+
+
+def can_generate(model: Any) -> bool:
+    return hasattr(model, "generate") and getattr(model, "can_generate", lambda: True)()
+
+
+def tokenizer(trainer: Any) -> Any:
+    found = trainer.processing_class if hasattr(trainer, "processing_class") else trainer.tokenizer  # from 4.46
+    if found is None:
+        return getattr(trainer.data_collator, "tokenizer", None)
+    return getattr(found, "tokenizer", found)  # a processor holds one
+
+
+def needs_closure(optimizer: Any) -> bool:
+    """Whether `step` can't be called without one, as LBFGS's can't."""
+    inner = getattr(optimizer, "optimizer", optimizer)
+    step = getattr(type(inner), "step", None)
+    closure = inspect.signature(step).parameters.get("closure") if step else None
+    return closure is not None and closure.default is inspect.Parameter.empty
+
+
+@contextmanager
+def counters_kept(trainer: Any) -> Iterator[None]:
+    """Undo what TRL's trainers count in a pass: its steps, its tokens and its buffered metrics."""
+    if not any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__):
+        yield
+        return
+    attributes = vars(trainer)
+    counters = {name: attributes[name] for name in _TRL_COUNTERS if name in attributes}
+    metrics = attributes.get("_metrics", {})
+    buffers = [metrics, *(value for value in metrics.values() if isinstance(value, Mapping))]  # by mode, in later TRL
+    saved = [{name: list(old) if isinstance(old, list) else old for name, old in buffer.items()} for buffer in buffers]
+    try:
+        yield
+    finally:
+        attributes.update(counters)
+        for buffer, contents in zip(buffers, saved, strict=True):
+            buffer.clear()
+            buffer.update(contents)

@@ -1,0 +1,1 @@
+"""What looptrainer adds to an evaluation."""

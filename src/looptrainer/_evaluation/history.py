@@ -1,0 +1,74 @@
+"""The CSV file with a row for every evaluation."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+_FIRST = ["step", "epoch"]
+
+
+def _cell(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    text = value if isinstance(value, (int, float)) or value is None else str(value)
+    return f"'{text}" if isinstance(text, str) and text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
+
+
+def _read(path: Path) -> list[list[str]]:
+    try:
+        text = path.read_bytes().decode("utf-8-sig") if path.exists() else ""
+        rows = [row for row in csv.reader(io.StringIO(text, newline=""), strict=True) if any(row)]
+    except (OSError, UnicodeDecodeError, csv.Error) as error:
+        raise ValueError(f"eval_csv can't be added to: {path} is unreadable ({error}). Name another file.") from error
+    if rows and (rows[0][:2] != _FIRST or any(len(row) > len(rows[0]) for row in rows)):
+        raise ValueError(
+            f"eval_csv can't be added to: {path} is not a comma-separated table whose first line starts with "
+            "'step,epoch'. Name another file."
+        )
+    return rows
+
+
+def _append(path: Path, values: Mapping[str, Any]) -> None:
+    header, *rows = _read(path) or [_FIRST]
+    cells = {_cell(name): _cell(value) for name, value in values.items()}
+    header = [*header, *(name for name in cells if name not in header)]
+    rows = [header, *(row + [""] * (len(header) - len(row)) for row in rows), [cells.get(name) for name in header]]
+    # Written anew, as a new metric adds a column; and beside the file, so that a crash loses nothing.
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows(rows)
+    os.replace(partial, path)
+
+
+class History:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._open = False
+
+    def check(self) -> Path | None:
+        """The file to write, if this process writes one; raises if it can't be added to."""
+        name = self._trainer.loop_options.eval_csv
+        if name is None or not self._trainer.is_world_process_zero():
+            return None
+        path = Path(name).resolve()
+        _read(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def recorded(self, evaluate: Callable[[], dict[str, float]]) -> dict[str, float]:
+        """Evaluate and add a row. Evaluations inside this one, of its several sets, add none of their own."""
+        if self._open:
+            return evaluate()
+        path, self._open = self.check(), True
+        try:
+            metrics = evaluate()
+        finally:
+            self._open = False
+        if path is not None:
+            state = self._trainer.state
+            _append(path, {**metrics, "step": state.global_step, "epoch": state.epoch or 0})
+        return metrics

@@ -1,0 +1,47 @@
+"""Small tools for running and watching a model."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+
+from looptrainer._shadow import shadow
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """No gradients and no dropout; afterwards each submodule has the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def watching(model: torch.nn.Module, observe: Callable[[list[Any], Any], None]) -> AbstractContextManager[None]:
+    """Call `observe(inputs, outputs)` after each forward pass. Unlike a hook, this stays outside compiled code."""
+    forward = model.forward
+
+    @functools.wraps(forward)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        outputs = forward(*args, **kwargs)
+        observe([*args, *kwargs.values()], outputs)
+        return outputs
+
+    return shadow(model, "forward", watched)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """What nested dicts, lists and tuples hold."""
+    if isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(item)
+    else:
+        yield value

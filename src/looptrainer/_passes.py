@@ -1,0 +1,141 @@
+"""Passes over a window: with gradients, without them, and by a phase's own calls of `backward`."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from looptrainer import compat
+from looptrainer._modules import evaluating
+from looptrainer._objective import HOOKS, Objective, Setting, weighted
+from looptrainer._origins import marking_outputs, origin
+from looptrainer._ranks import Ranks
+from looptrainer._replay import Replay
+from looptrainer._weighing import Weighing
+from looptrainer.run import Run, Window
+
+
+class Passes:
+    """Runs micro-batches through the subclass's methods, replayed and weighed.
+
+    Attributes:
+        outside: Trained parameters that are not the model's, which DDP knows nothing of.
+    """
+
+    def __init__(self, trainer: Any, run: Run, weighing: Weighing, replay: Replay, own: list[str]) -> None:
+        self._trainer, self._run, self._weighing, self._replay, self._own = trainer, run, weighing, replay, own
+        self._objective = Objective(trainer, [name for name in HOOKS if name in own])
+        self._ranks = Ranks(trainer.accelerator)
+        self._window: Window | None = None
+        self._setting: Setting | None = None  # of the micro-batch that is running
+        self._unaveraged = False
+        self.outside: list[torch.Tensor] = []
+
+    @contextmanager
+    def step(self, window: Window) -> Iterator[None]:
+        """Around the phases of one update."""
+        self._window = window
+        self._weighing.forget_totals()
+        may_run_model = "compute_gradients" in self._own or "optimizer_step" in self._own
+        marking = may_run_model and window.num_items is not None and self._trainer.args.n_gpu <= 1
+        try:
+            # Some releases have accelerate divide every loss; inside the phases none does.
+            with (
+                compat.backward_divisor(self._trainer, 1),
+                self._replay.step(),
+                marking_outputs(self._run.model, window) if marking else nullcontext(),
+            ):
+                yield
+        finally:
+            self._window = None
+
+    @contextmanager
+    def one_pass(self, window: Window) -> Iterator[None]:
+        self._replay.start_pass()
+        with self._weighing.weighing(window):
+            yield
+
+    @contextmanager
+    def _micro_batch(self, window: Window, batch: Any, trains: bool) -> Iterator[Setting]:
+        weight = cache(lambda: self._weighing.weight(window, batch))
+        setting = Setting(lambda count: weight() if compat.loss_is_share(self._trainer, count) else 1, weight, trains)
+        calls = self._objective.calls
+        with ExitStack() as stack:
+            stack.enter_context(self._replay.micro_batch(batch, gradients=trains))
+            if self._objective.hooks or "compute_loss" in self._own:
+                stack.enter_context(self._objective.applied(setting))
+            stack.callback(setattr, self, "_setting", self._setting)
+            self._setting = setting
+            yield setting
+        if self._objective.hooks and self._objective.calls == calls:
+            raise RuntimeError(
+                f"training_step never called compute_loss, so {' and '.join(self._objective.hooks)} would be "
+                "skipped. Call super().training_step or self.compute_loss in it."
+            )
+
+    def gradients(self, window: Window, index: int, inputs: Any) -> torch.Tensor:
+        """Backpropagate one micro-batch; return its part of the window's loss."""
+        backwards, model = self._objective.backwards, self._run.model
+        with (
+            compat.gradient_sync(self._trainer, model, last=index == len(window.batches) - 1),
+            self._micro_batch(window, window.batches[index], trains=True) as setting,
+        ):
+            loss, scaled = self._weighing.run_batch(model, inputs)
+        if scaled:
+            return loss
+        if self._objective.backwards > backwards:  # a training_step that left the scaling to `backward`
+            return weighted(loss, setting.weight())
+        return self._weighing.own_backward_loss(loss)
+
+    def loss(self, window: Window) -> torch.Tensor:
+        """The window's loss over all processes, with no gradients and no dropout."""
+        trainer, model, count = self._trainer, self._run.model, window.num_items
+        parts = []
+        if self._window is not None and not model.training:  # as training_step would, after an evaluation
+            model.train()
+        with self.one_pass(window):
+            for batch in window.batches:
+                with self._micro_batch(window, batch, trains=False):
+                    inputs = trainer._prepare_inputs(copy.copy(batch))
+                    with evaluating(model), trainer.compute_loss_context_manager():
+                        parts.append(trainer.compute_loss(model, inputs, **compat.count_keyword(count)).mean())
+        total = torch.stack(parts).sum()
+        return self._ranks.mean(total if compat.loss_is_share(trainer, count) else total / len(parts))
+
+    def backward(self, loss: torch.Tensor, batch: Any, retain_graph: bool) -> torch.Tensor:
+        setting, window = self._setting, self._window
+        if setting is not None and not setting.trains:
+            return weighted(loss.detach(), setting.weight())
+        if not (torch.is_tensor(loss) and loss.requires_grad and loss.numel() == 1):
+            raise RuntimeError(f"backward() needs a mean loss that carries a gradient, not {loss!r:.80}.")
+        if setting is not None:
+            weight = setting.weight()
+        elif window is None:
+            raise RuntimeError("backward() only works during an update: in a loss, or in a phase inside run_step.")
+        elif self._weighing.weighs_equally(window):
+            weight = 1 / len(window.batches)
+        else:
+            weight = self._weighing.weight(window, origin(loss, window) if batch is None else batch)
+        scaled = weighted(loss.reshape(()), weight)
+        self._objective.backwards += 1
+        self._weighing.trust_loss()
+        self._unaveraged = True
+        compat.backward(self._trainer, scaled, retain_graph)
+        return scaled.detach()
+
+    def average_gradients(self) -> None:
+        """Finish what DDP leaves undone: it averages once per forward pass, and the model's parameters only."""
+        if isinstance(compat.uncompiled(self._run.model), DistributedDataParallel):
+            parameters = list(self._run.model.parameters()) if self._unaveraged else []
+            self._ranks.average_gradients([*parameters, *self.outside])
+        self._unaveraged = False
+
+    def shared(self, loss: torch.Tensor) -> torch.Tensor:
+        """One loss for all processes, if code might act on it: a line search must take the same turns on each."""
+        return self._ranks.mean(loss) if self._replay.enabled else loss

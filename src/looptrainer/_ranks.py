@@ -1,0 +1,45 @@
+"""What processes exchange. On one process each function does nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+class Ranks:
+    def __init__(self, accelerator: Any) -> None:
+        self.count: int = accelerator.num_processes
+        self._device = accelerator.device
+
+    def mean(self, value: torch.Tensor) -> torch.Tensor:
+        if self.count == 1:
+            return value
+        total = value.to(self._device, torch.promote_types(value.dtype, torch.float32), copy=True)
+        dist.all_reduce(total)
+        return total / self.count
+
+    def any(self, flag: bool) -> bool:
+        return flag if self.count == 1 else bool(self.mean(torch.tensor(float(flag))) > 0)
+
+    def collect(self, value: T) -> list[T]:
+        """Every process's `value`."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def average_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Harmless for gradients that are averaged already. One that no process has stays `None`."""
+        if self.count == 1 or not parameters:
+            return
+        present = self.mean(torch.tensor([float(parameter.grad is not None) for parameter in parameters])).tolist()
+        for parameter, anywhere in zip(parameters, present, strict=True):
+            if anywhere:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                dist.all_reduce(parameter.grad.div_(self.count))

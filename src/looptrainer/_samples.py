@@ -1,0 +1,70 @@
+"""Text generated during training, to see what the model has learnt so far."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from looptrainer import compat
+from looptrainer._generators import draws_undone
+from looptrainer._modules import evaluating
+from looptrainer.options import LoopOptions
+
+
+class Samples:
+    def __init__(self, trainer: Any, options: LoopOptions) -> None:
+        self._trainer, self._options = trainer, options
+        self._tokenizer = compat.tokenizer(trainer)
+        if self._tokenizer is None:
+            raise ValueError("sample_steps needs a tokenizer. Pass it to the trainer as processing_class or tokenizer.")
+        if not compat.can_generate(trainer.model):
+            raise ValueError(f"sample_steps needs a model that generates text, not a {type(trainer.model).__name__}.")
+
+    def write(self, batch: Any, folder: str) -> None:
+        """Greedy, and with the generators put back, so that training goes on exactly as without it."""
+        trainer, decode = self._trainer, self._tokenizer.decode
+        prompts: list[tuple[list[int], list[int] | None]]
+        prompts = [(self._tokenizer(text)["input_ids"], None) for text in self._options.sample_prompts]
+        with evaluating(trainer.model), draws_undone(trainer.args.device):
+            samples = [(ids, self._generate(ids), target) for ids, target in prompts or [self._first_row(batch)]]
+        if not trainer.is_world_process_zero():
+            return
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        with Path(folder, "samples.jsonl").open("a", encoding="utf-8") as file:
+            for prompt, output, target in samples:
+                texts = {"prompt": decode(prompt), "output": decode(output)}
+                texts |= {} if target is None else {"target": decode(target)}
+                file.write(json.dumps({"step": trainer.state.global_step, **texts}) + "\n")
+                # By repr, so that control characters in the text can't drive the terminal.
+                lines = "".join(f"\n  {name + ':':8}{text!r}" for name, text in texts.items())
+                tqdm.write(f"Sample at step {trainer.state.global_step}{lines}")
+
+    def _first_row(self, batch: Any) -> tuple[list[int], list[int] | None]:
+        if "input_ids" not in batch:
+            raise ValueError("Batches have no input_ids to take a sample from. Set LoopOptions.sample_prompts.")
+        ids = batch["input_ids"][0]
+        real = batch["attention_mask"][0].bool() if "attention_mask" in batch else torch.ones_like(ids).bool()
+        labels = batch["labels"][0] if "labels" in batch else None
+        if self._trainer.model.config.is_encoder_decoder:
+            return ids[real].tolist(), None if labels is None else labels[labels != -100].tolist()
+        labelled = [] if labels is None else labels[real].ne(-100).tolist()
+        start = labelled.index(True) if True in labelled else 0
+        ids = ids[real].tolist()
+        start = start if start > 1 else max(len(ids) // 2, 1)  # plain text has no prompt
+        return ids[:start], ids[start:]
+
+    def _generate(self, prompt: list[int]) -> list[int]:
+        model, tokenizer = self._trainer.model, self._tokenizer
+        ids = torch.tensor([prompt], device=self._trainer.args.device)
+        output: list[int] = model.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=self._options.sample_tokens,
+            do_sample=False,
+            pad_token_id=tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        )[0].tolist()
+        return output[1:] if model.config.is_encoder_decoder else output[len(prompt) :]

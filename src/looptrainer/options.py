@@ -1,0 +1,61 @@
+"""`LoopOptions`: the switches that `TrainingArguments` doesn't have."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+__all__ = ["LoopOptions"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopOptions:
+    """Give it as `LoopTrainer(..., loop_options=...)`, or as the class attribute `loop_options`.
+
+    Attributes:
+        max_seconds: Once `train()` has run this long, finish the update, save a checkpoint and stop.
+        epoch_length: Updates in an epoch. The data runs on from one epoch to the next, and starts
+            again when it ends.
+        eval_on_start: Evaluate before the first update, on any release.
+        max_eval_batches: Evaluate on at most this many batches per set and process.
+        perplexity: Add `eval_perplexity`, from the cross-entropy averaged over all labelled tokens.
+        eval_csv: Append every evaluation to this CSV file.
+        save_trainable_only: Leave frozen weights out of checkpoints.
+        sample_steps: Every this many updates, print generated text and append it to `samples.jsonl`.
+        sample_prompts: What to generate from. By default, the start of the update's first row.
+        sample_tokens: The most tokens to generate for a sample.
+    """
+
+    max_seconds: float | None = None
+    epoch_length: int | None = None
+    eval_on_start: bool = False
+    max_eval_batches: int | None = None
+    perplexity: bool = False
+    eval_csv: str | os.PathLike[str] | None = None
+    save_trainable_only: bool = False
+    sample_steps: int | None = None
+    sample_prompts: Sequence[str] = ()
+    sample_tokens: int = 32
+
+    def __post_init__(self) -> None:
+        for name in ("epoch_length", "max_eval_batches", "sample_steps", "sample_tokens"):
+            value = getattr(self, name)
+            unset = value is None and name != "sample_tokens"
+            self._require(name, unset or (type(value) is int and value > 0), "a whole number above 0")
+        for name in ("eval_on_start", "perplexity", "save_trainable_only"):
+            self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        seconds, path, prompts = self.max_seconds, self.eval_csv, self.sample_prompts
+        is_duration = isinstance(seconds, (int, float)) and not isinstance(seconds, bool) and seconds > 0
+        self._require("max_seconds", seconds is None or is_duration, "a number above 0")
+        self._require(
+            "eval_csv", path is None or (isinstance(path, (str, os.PathLike)) and path != ""), "a file's path"
+        )
+        are_texts = isinstance(prompts, (list, tuple)) and all(isinstance(text, str) and text for text in prompts)
+        self._require("sample_prompts", are_texts, "a list of texts, none empty")
+        self._require("sample_steps", not prompts or self.sample_steps is not None, "set if sample_prompts is")
+        object.__setattr__(self, "sample_prompts", tuple(prompts))
+
+    def _require(self, name: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise ValueError(f"LoopOptions.{name} must be {wanted}, not {getattr(self, name)!r}.")
