@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -31,16 +31,15 @@ _MAY_MOVE_DATA = ("init_state", "run_epoch", "windows", "run_step")
 
 @dataclass
 class Residents:
-    """The collaborators that outlive a run, as `evaluate()` and `register_state()` need no run."""
+    """The collaborators that outlive a run, as `evaluate()` and `register_state()` need no run.
 
-    metrics: Metrics
-    additions: Additions
-    history: History
+    None of them holds the trainer, so dropping the trainer frees its memory as soon as it does on stock.
+    """
+
+    metrics: Metrics = field(default_factory=Metrics)
+    additions: Additions = field(default_factory=Additions)
+    history: History = field(default_factory=History)
     evaluating: bool = False
-
-    @classmethod
-    def of(cls, trainer: Any) -> Residents:
-        return cls(Metrics(), Additions(trainer), History(trainer))
 
 
 def check_options(trainer: Any, residents: Residents) -> None:
@@ -52,7 +51,11 @@ def check_options(trainer: Any, residents: Residents) -> None:
         raise ValueError("LoopOptions.save_trainable_only can't be used with FSDP or DeepSpeed. Leave it off.")
     if options.save_trainable_only and args.push_to_hub and args.hub_strategy != HubStrategy.END:
         raise ValueError("LoopOptions.save_trainable_only would push incomplete models. Set hub_strategy='end'.")
-    residents.history.check()
+    residents.history.check(trainer)
+
+
+def _parameters(optimizer: Any) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 class Crew:
@@ -86,7 +89,7 @@ class Crew:
         return any(name in self.own for name in names)
 
     def start(self) -> tuple[int, int]:
-        return self.feed.start(self._residents.additions.read(self._run.checkpoint, "position"))
+        return self.feed.start(self._residents.additions.read(self._trainer, self._run.checkpoint, "position"))
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -103,9 +106,11 @@ class Crew:
         moves = trainer.loop_options.epoch_length is not None or self.overrides(*_MAY_MOVE_DATA)
         try:
             if run.checkpoint is not None:
-                additions.registry.restore(additions.read(run.checkpoint, "registered") or {}, self.notices.warn)
+                additions.registry.restore(
+                    additions.read(trainer, run.checkpoint, "registered") or {}, self.notices.warn
+                )
             self._note_trained()
-            with additions.saved(self.feed.position if moves else lambda: None, self._trainable_only):
+            with additions.saved(trainer, self.feed.position if moves else lambda: None, self._trainable_only):
                 compat.fire(trainer, "on_train_begin")
                 self.feed.begin()
                 self.reports.on_start()
@@ -156,7 +161,7 @@ class Crew:
         if groups != self._watched_optimizers:
             inside = set(map(id, self._run.model.parameters()))
             outside = {
-                optimizer: [p for group in optimizer.param_groups for p in group["params"] if id(p) not in inside]
+                optimizer: [p for p in _parameters(optimizer) if p.requires_grad and id(p) not in inside]
                 for optimizer in optimizers
             }
             self._watched_optimizers = groups

@@ -48,7 +48,11 @@ class Feed:
         epoch, position = (run.epoch, run.position) if self.inside_epoch else (run.epoch + 1, 0)
         drawn = self._drawn if self._drawing and (self.inside_epoch or self._endless) else position
         place = {"epoch": epoch, "position": position, "drawn": drawn}
-        return {**place, "length": self._length, "batch_size": self._rows_per_batch}
+        return {**place, "length": self._length, "batch_size": self._rows_per_batch, "replaced": self._replaced}
+
+    @property
+    def _replaced(self) -> bool:
+        return self._run.dataloader is not self._handover.dataloader or bool(self._saved and self._saved["replaced"])
 
     def start(self, saved: dict[str, int] | None) -> tuple[int, int]:
         """The epoch and position to begin at."""
@@ -80,7 +84,7 @@ class Feed:
         if run.position == 0 or self._endless:
             self._restore_generators()
         yield from range(run.epoch, run.plan.epochs)
-        moved = self._saved is not None or run.dataloader is not self._handover.dataloader
+        moved = self._replaced
         for epoch in itertools.count(max(run.epoch, run.plan.epochs)):
             if not (moved and trainer.state.global_step < trainer.args.max_steps):
                 return

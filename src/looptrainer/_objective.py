@@ -56,7 +56,15 @@ class Objective:
     def applied(self, setting: Setting) -> Iterator[None]:
         plain = self._trainer.compute_loss
 
-        def compute_loss(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        def unless_backpropagated(*args: Any, **kwargs: Any) -> Any:
+            """With no hook, a subclass's own arguments and results pass through as they are."""
+            backwards, loss = self.backwards, plain(*args, **kwargs)
+            if self.backwards == backwards or not torch.is_tensor(loss) or loss.requires_grad:
+                return loss
+            stand_in = self._term("compute_loss", loss, setting, backpropagated=True)
+            return weighted(stand_in, setting.scale(kwargs.get("num_items_in_batch")))
+
+        def with_hooks(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             if self._inside:
                 return plain(model, inputs, *args, **kwargs)
             self._inside, self.calls = True, self.calls + 1
@@ -68,7 +76,7 @@ class Objective:
                 self._inside = False
             return (loss, outputs) if kwargs.get("return_outputs") else loss
 
-        with shadow(self._trainer, "compute_loss", compute_loss):
+        with shadow(self._trainer, "compute_loss", with_hooks if self.hooks else unless_backpropagated):
             yield
 
     def _total(self, plain: Any, setting: Setting, model: Any, inputs: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
@@ -79,8 +87,7 @@ class Objective:
             mean, outputs = self._whole_loss(setting, model, inputs, wants_outputs)
             loss = weighted(mean, setting.scale(count))
         else:
-            result = plain(model, inputs, **{**kwargs, **({"return_outputs": True} if extra else {})})
-            loss, outputs = result if wants_outputs else (result, None)
+            loss, outputs = plain(model, inputs, **{**kwargs, "return_outputs": True})
             if self.backwards > backwards and not loss.requires_grad:
                 loss = weighted(self._term("compute_loss", loss, setting, True), setting.scale(count))
         if extra:

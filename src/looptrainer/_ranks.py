@@ -13,7 +13,9 @@ T = TypeVar("T")
 
 class Ranks:
     def __init__(self, accelerator: Any) -> None:
-        self.count: int = accelerator.num_processes
+        # XLA's processes, which run stock's loop, have no group that these exchanges could use.
+        joined = dist.is_available() and dist.is_initialized() and accelerator.device.type != "xla"
+        self.count: int = accelerator.num_processes if joined else 1
         self._device = accelerator.device
 
     def mean(self, value: torch.Tensor) -> torch.Tensor:

@@ -60,7 +60,7 @@ class Reports:
             )
 
     def _evaluation(self) -> dict[str, float]:
-        return self._history.recorded(self._phase)
+        return self._history.recorded(self._trainer, self._phase)
 
     def _phase(self) -> dict[str, float]:
         with self._metrics.diverted() as tally:  # what the phase records outside of any one evaluation set

@@ -27,7 +27,7 @@ _OWN_MEAN = (
 )
 
 
-def _scaled(loss: Any, factor: Fraction) -> Any:
+def _scaled(loss: torch.Tensor, factor: Fraction) -> torch.Tensor:
     return loss if factor == 1 else loss * factor.numerator / factor.denominator
 
 
@@ -82,7 +82,7 @@ class Weighing:
             loss: torch.Tensor = trainer.training_step(model, inputs, *compat.count_argument(self._window.num_items))
         return loss.detach(), self._reached_stock
 
-    def own_backward_loss(self, loss: torch.Tensor) -> Any:
+    def own_backward_loss(self, loss: torch.Tensor) -> torch.Tensor:
         """The part of the window's loss for a `training_step` that called `accelerator.backward` itself."""
         if fault := compat.own_backward_fault(self._stock_divisor, self._length):
             self._notices.warn(f"training_step does its own backward pass, and its scaling is left as is: {fault}.")

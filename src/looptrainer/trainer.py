@@ -145,7 +145,7 @@ class LoopTrainer(Trainer):
 
     def clip_gradients(self, run: Run) -> torch.Tensor | None:
         """Clip to `max_grad_norm`; return the norm before clipping, to be logged as `grad_norm`."""
-        norm = compat.clip_gradients(self, run.model)
+        norm = compat.clip_gradients(self, run.model, unscale=self._crew.overrides("optimizer_step"))
         return None if norm is None else torch.as_tensor(norm)
 
     def optimizer_step(self, run: Run, window: Window) -> bool | None:
@@ -280,7 +280,7 @@ class LoopTrainer(Trainer):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         """As `Trainer.evaluate`."""
-        return self._loop_residents.history.recorded(partial(super().evaluate, *args, **kwargs))
+        return self._loop_residents.history.recorded(self, partial(super().evaluate, *args, **kwargs))
 
     def evaluation_loop(
         self,
@@ -300,7 +300,7 @@ class LoopTrainer(Trainer):
             return evaluate_set(self, residents.metrics, hooks, stock_loop, metric_key_prefix)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        self._loop_residents.additions.check_frozen(resume_from_checkpoint)
+        self._loop_residents.additions.check_frozen(self, resume_from_checkpoint)
         super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _issue_warnings_after_load(self, load_result: Any) -> None:
@@ -313,7 +313,7 @@ class LoopTrainer(Trainer):
 
     @cached_property
     def _loop_residents(self) -> Residents:
-        return Residents.of(self)
+        return Residents()
 
     @property
     def _crew(self) -> Crew:

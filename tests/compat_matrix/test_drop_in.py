@@ -355,6 +355,22 @@ def own_compute_loss(base):
     return Penalised
 
 
+def own_protocol(base):
+    class Private(base):
+        """Its two overrides talk to each other in a way of their own."""
+
+        def training_step(self, model, inputs, *count):
+            loss, *_ = self.compute_loss(model.train(), inputs, "three results")
+            self.accelerator.backward(loss)
+            return loss.detach()
+
+        def compute_loss(self, model, inputs, form=None, return_outputs=False, **count):
+            outputs = model(**inputs)
+            return (outputs.loss * 2, outputs, None) if form == "three results" else (outputs.loss, outputs)
+
+    return Private
+
+
 def own_create_optimizer(base):
     class Rmsprop(base):
         def create_optimizer(self, *args):
@@ -372,7 +388,9 @@ def own_log(base):
     return Labelled
 
 
-@pytest.mark.parametrize("subclass", [own_training_step, own_backward, own_compute_loss, own_create_optimizer, own_log])
+@pytest.mark.parametrize(
+    "subclass", [own_training_step, own_backward, own_compute_loss, own_protocol, own_create_optimizer, own_log]
+)
 def test_subclasses(subclass):
     case = Case("causal", EVERYTHING)
     assert compare(case.but(subclass=subclass)).observed["log"] != compare(case).observed["log"]

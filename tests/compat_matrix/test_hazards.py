@@ -1,7 +1,9 @@
 """What breaks a copied loop when the release changes. Each test runs with the feature and without it."""
 
+import gc
 import importlib
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -221,3 +223,14 @@ def test_callbacks_get_the_optimizer_and_the_data():
     trainer = Case(extras=lambda model: {"callbacks": [Looking()]}).train(LoopTrainer)
     assert (given["optimizer"], given["lr_scheduler"]) == (trainer.optimizer, trainer.lr_scheduler)
     assert len(given["train_dataloader"]) == 7
+
+
+def test_a_dropped_trainer_is_freed_as_soon_as_stock_s():
+    def freed_at_once(base):
+        gc.disable()
+        try:
+            return weakref.ref(Case(options={"eval_strategy": "epoch"}).train(base))() is None
+        finally:
+            gc.enable()
+
+    assert freed_at_once(LoopTrainer) >= freed_at_once(Trainer)

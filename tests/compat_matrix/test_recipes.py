@@ -59,18 +59,17 @@ def sam(case, ranks):
 
 
 def mezo(case, ranks):
-    """In float64, so that the only rounding is the recipe's."""
-    model = case.model().double()
+    model = case.model()
     for step, window in enumerate(windows_of(case, ranks)):
         generator = torch.Generator().manual_seed(42 + step)
-        noise = [torch.randn(parameter.shape, generator=generator).double() for parameter in model.parameters()]
+        noise = [torch.randn(parameter.shape, generator=generator) for parameter in model.parameters()]
         losses = []
         for sign in (1, -1):
             moved = copy.deepcopy(model)
             descend(moved.parameters(), noise, -sign * 1e-3)
             losses.append(window_loss(case, moved, window, ranks=ranks).item())
         descend(model.parameters(), noise, case.option("learning_rate") * (losses[0] - losses[1]) / 2e-3)
-    return model.float()
+    return model
 
 
 def gradcache(case, ranks):
@@ -251,5 +250,6 @@ def test_distillation_logs_both_losses():
 def test_the_profiler_writes_a_trace_and_changes_nothing():
     case = recipe_case(1, 4)
     assert error(case, case.train(Profiled).model, plain_loop(case)[0]) < 1e-5
-    events = json.loads(Path("out/trace-0.json").read_text())["traceEvents"]
+    trace = json.loads(Path("out/trace-0.json").read_text())
+    events = trace["traceEvents"] if isinstance(trace, dict) else trace  # by how torch was built
     assert [event.get("name") for event in events].count("compute_gradients") == 1

@@ -8,7 +8,7 @@ import torch
 from transformers import Trainer
 
 from looptrainer import LoopTrainer
-from tests.harness.oracle import chunks, error, flat, plain_loop, sgd_case, windows_of
+from tests.harness.oracle import chunks, descend, error, flat, plain_loop, sgd_case, windows_of
 from tests.harness.ranks import on_ranks
 from tests.harness.tasks import TASKS, collate
 
@@ -155,10 +155,16 @@ def test_a_declined_update_takes_no_tick_of_the_schedule():
 
 
 @pytest.mark.skipif(not hasattr(torch.amp, "GradScaler"), reason="a scaler on the CPU: from torch 2.3")
-def test_declining_under_fp16():
+def test_own_and_declined_updates_under_fp16():
     def with_scaler(trainer):
         trainer.accelerator.native_amp, trainer.accelerator.scaler = True, torch.amp.GradScaler("cpu", init_scale=4.0)
         trainer.train()
 
-    trainer = sgd_case("plain", fp16=True, max_grad_norm=1.0, drive=with_scaler).train(Declining)
+    class ByHand(LoopTrainer):
+        def optimizer_step(self, run, window):
+            descend(self.model.parameters(), [parameter.grad for parameter in self.model.parameters()])
+
+    case = sgd_case("plain", fp16=True, drive=with_scaler)
+    assert error(case, case.train(ByHand).model, plain_loop(case)[0]) < 1e-2  # half precision
+    trainer = case.but(max_grad_norm=1.0).train(Declining)
     assert (trainer.state.global_step, trainer.lr_scheduler.last_epoch) == (6, 4)

@@ -24,29 +24,29 @@ def _path(folder: str, rank: int) -> Path:
 class Additions:
     """A run that has nothing to add writes no file, so its checkpoints are exactly stock's."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self) -> None:
         self.registry = Registry()
         self.frozen = Frozen()
 
-    def read(self, checkpoint: str | None, section: str) -> Any:
+    def read(self, trainer: Any, checkpoint: str | None, section: str) -> Any:
         """From this process's file; a process that the saving run didn't have takes the main one's."""
-        args = self._trainer.args
+        args = trainer.args
         paths = [] if checkpoint is None else [_path(checkpoint, args.process_index), _path(checkpoint, 0)]
         return next((codec.read(path, section, args.device) for path in paths if path.exists()), None)
 
-    def check_frozen(self, checkpoint: str) -> None:
+    def check_frozen(self, trainer: Any, checkpoint: str) -> None:
         """Refuse to load trained weights onto other frozen ones than they were trained with."""
-        self.frozen.check(compat.uncompiled(self._trainer.model), self.read(checkpoint, "frozen") or {}, checkpoint)
+        self.frozen.check(compat.uncompiled(trainer.model), self.read(trainer, checkpoint, "frozen") or {}, checkpoint)
 
     @contextmanager
-    def saved(self, position: Callable[[], dict[str, int] | None], trainable_only: bool) -> Iterator[None]:
+    def saved(
+        self, trainer: Any, position: Callable[[], dict[str, int] | None], trainable_only: bool
+    ) -> Iterator[None]:
         """Add to every checkpoint written in this block.
 
         Hooked to `save_model`, which every release and nearly every subclass calls on all processes with
         the folder being filled, before that folder is pushed, renamed or rotated.
         """
-        trainer = self._trainer
         save_model, save = trainer.save_model, trainer._save
 
         def save_with_additions(*args: Any, **kwargs: Any) -> Any:
@@ -61,14 +61,16 @@ class Additions:
             with shadow(trainer, "_save", save_trained) if trainable_only else nullcontext():
                 result = save_model(*args, **kwargs)
             frozen = trainable_only and self.frozen.digests
-            self._write(folder, {"registered": self.registry.state(), "position": position(), "frozen": frozen})
+            self._write(
+                _path(folder, trainer.args.process_index),
+                {"registered": self.registry.state(), "position": position(), "frozen": frozen},
+            )
             return result
 
         with shadow(trainer, "save_model", save_with_additions):
             yield
 
-    def _write(self, folder: str, sections: dict[str, Any]) -> None:
-        path = _path(folder, self._trainer.args.process_index)
+    def _write(self, path: Path, sections: dict[str, Any]) -> None:
         if filled := {name: value for name, value in sections.items() if value}:
             codec.write(path, filled)
         else:

@@ -59,7 +59,8 @@ def batches_after(trainer: Any, dataloader: Any, epoch: int, skip: int) -> Itera
             # Looked up now, on that module, because other libraries replace it there.
             dataloader = vars(transformers.trainer)["skip_first_batches"](dataloader, skip)
         set_epoch(dataloader, epoch)  # the new dataloader may believe that it is in epoch 0
-    return iter(dataloader)
+    batches: Iterator[Any] = iter(dataloader)
+    return batches
 
 
 def fetch_window(trainer: Any, batches: Iterator[Any], size: int) -> Window:

@@ -46,9 +46,10 @@ class _SizedFirstBatches(_FirstBatches):
 
 def first_batches(trainer: Any, dataloader: Any, count: int | None) -> Any:
     """The dataloader, cut off after `count` batches."""
-    if count is None or (has_length(dataloader) and len(dataloader) <= count):
+    length = len(dataloader) if bool(has_length(dataloader)) else None
+    if count is None or (length is not None and length <= count):
         return dataloader
-    if not has_length(dataloader):
+    if length is None:
         return _FirstBatches(dataloader, count)
     cut = _SizedFirstBatches(dataloader, count)
     size = getattr(dataloader, "total_batch_size", None) or dataloader.batch_size or trainer.args.eval_batch_size

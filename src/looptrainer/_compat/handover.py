@@ -120,6 +120,7 @@ def prepare(trainer: Any, stock_loop: Callable[..., Any], run: Run, epoch_length
     ensure_scheduler(trainer)
     run.model = trainer.model_wrapped
     run.dataloader = (trainer.callback_handler if FEATURES.callbacks_wired else trainer.state).train_dataloader
+    samples: float
     if fixed_batches:
         run.plan = count_updates(trainer.args, fixed_batches)
         samples = _samples_in(trainer, run.plan.max_steps)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -63,7 +63,7 @@ def counters_kept(trainer: Any) -> Iterator[None]:
     attributes = vars(trainer)
     counters = {name: attributes[name] for name in _TRL_COUNTERS if name in attributes}
     metrics = attributes.get("_metrics", {})
-    buffers = [metrics, *(value for value in metrics.values() if isinstance(value, Mapping))]  # by mode, in later TRL
+    buffers = [metrics, *(value for value in metrics.values() if isinstance(value, dict))]  # by mode, in later TRL
     saved = [{name: list(old) if isinstance(old, list) else old for name, old in buffer.items()} for buffer in buffers]
     try:
         yield

@@ -52,12 +52,17 @@ def _mixed_tensors(trainer: Any, needed_from: str) -> Any:
     return import_module("torch.distributed._tensor.experimental").implicit_replication()
 
 
-def clip_gradients(trainer: Any, model: Any) -> Any:
-    """Clip as configured; return the norm that stock would log, which may be `None`."""
+def clip_gradients(trainer: Any, model: Any, unscale: bool) -> Any:
+    """Clip as configured; return the norm that stock would log, which may be `None`.
+
+    With no clipping, older releases leave fp16's scale for the optimizer to remove, unless `unscale`.
+    """
     clips = (trainer.args.max_grad_norm or 0) > 0
     if FEATURES.clipping_helpers:
         return trainer._get_grad_norm(model, grad_norm=trainer._clip_grad_norm(model) if clips else None)
     if not clips:
+        if unscale:
+            trainer.accelerator.unscale_gradients()
         return None
     with _mixed_tensors(trainer, "4.53"):
         norm = trainer.accelerator.clip_grad_norm_(model.parameters(), trainer.args.max_grad_norm)

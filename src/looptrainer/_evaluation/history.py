@@ -36,7 +36,7 @@ def _append(path: Path, values: Mapping[str, Any]) -> None:
     header, *rows = _read(path) or [_FIRST]
     cells = {_cell(name): _cell(value) for name, value in values.items()}
     header = [*header, *(name for name in cells if name not in header)]
-    rows = [header, *(row + [""] * (len(header) - len(row)) for row in rows), [cells.get(name) for name in header]]
+    rows = [header, *(row + [""] * (len(header) - len(row)) for row in rows), [cells.get(name, "") for name in header]]
     # Written anew, as a new metric adds a column; and beside the file, so that a crash loses nothing.
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("w", encoding="utf-8", newline="") as file:
@@ -45,30 +45,29 @@ def _append(path: Path, values: Mapping[str, Any]) -> None:
 
 
 class History:
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
+    def __init__(self) -> None:
         self._open = False
 
-    def check(self) -> Path | None:
+    def check(self, trainer: Any) -> Path | None:
         """The file to write, if this process writes one; raises if it can't be added to."""
-        name = self._trainer.loop_options.eval_csv
-        if name is None or not self._trainer.is_world_process_zero():
+        name = trainer.loop_options.eval_csv
+        if name is None or not trainer.is_world_process_zero():
             return None
         path = Path(name).resolve()
         _read(path)
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
-    def recorded(self, evaluate: Callable[[], dict[str, float]]) -> dict[str, float]:
+    def recorded(self, trainer: Any, evaluate: Callable[[], dict[str, float]]) -> dict[str, float]:
         """Evaluate and add a row. Evaluations inside this one, of its several sets, add none of their own."""
         if self._open:
             return evaluate()
-        path, self._open = self.check(), True
+        path, self._open = self.check(trainer), True
         try:
             metrics = evaluate()
         finally:
             self._open = False
         if path is not None:
-            state = self._trainer.state
+            state = trainer.state
             _append(path, {**metrics, "step": state.global_step, "epoch": state.epoch or 0})
         return metrics
