@@ -103,6 +103,8 @@ class Crew:
         self.needs_closure = compat.needs_closure(trainer.optimizer)
         self._replay.enabled |= self.needs_closure
         trainer.accelerator.sync_gradients = True
+        if fault := compat.sync_fault(trainer):
+            self.notices.corrected(fault)
         moves = trainer.loop_options.epoch_length is not None or self.overrides(*_MAY_MOVE_DATA)
         try:
             if run.checkpoint is not None:

@@ -163,7 +163,7 @@ def examine() -> dict[str, Any]:
 def describe(report: dict[str, Any]) -> str:
     lines = [f"{name:<14}{version or 'not installed'}" for name, version in report["versions"].items()]
     lines += [f"{'tested':<14}{_COVERAGE[report['tested']]}", ""]
-    for title, wanted in (("Features present", True), ("Features absent (looptrainer makes up for them)", False)):
+    for title, wanted in (("Features present", True), ("Features absent, and guarded", False)):
         names = ", ".join(name for name, present in report["features"].items() if present == wanted)
         lines += [f"{title}:", textwrap.fill(names or "none", 100, initial_indent="  ", subsequent_indent="  "), ""]
     lines += [f"{'ok' if check['ok'] else 'FAIL':<6}{check['name']}: {check['detail']}" for check in report["checks"]]

@@ -61,4 +61,5 @@ from looptrainer._compat.step import (
     gradient_sync,
     step_optimizer,
     step_scheduler,
+    sync_fault,
 )

@@ -41,6 +41,12 @@ def gradient_sync(trainer: Any, model: Any, last: bool) -> Any:
     return accelerator.no_sync(model)
 
 
+def sync_fault(trainer: Any) -> str | None:
+    """Unneeded from 4.46.3."""
+    inverted = since("4.46.2") and not since("4.46.3") and trainer.accelerator.num_processes > 1
+    return "stock never exchanges the gradient of a window's last micro-batch on this release" if inverted else None
+
+
 def _is_sharded(trainer: Any) -> bool:
     return bool(import_module("transformers.trainer").is_fsdp_managed_module(trainer.model))
 
