@@ -61,3 +61,15 @@ def test_text_stays_text_in_the_csv():
     text = Path("eval.csv").read_text()
     assert "1,0.5,007," in text
     assert '"\'=1+1,""a""\nb",-1.5' in text
+
+
+def test_a_csv_spoilt_during_the_run_does_not_end_it(caplog):
+    class Spoiling(LoopTrainer):
+        loop_options = LoopOptions(eval_csv="eval.csv")
+
+        def run_epoch(self, run):
+            Path("eval.csv").write_text("step;epoch\n")
+            super().run_epoch(run)
+
+    assert Case(options={"eval_strategy": "epoch"}).train(Spoiling).state.epoch == 2
+    assert "was not added to" in caplog.text

@@ -7,6 +7,7 @@ transformers 5 on) drop the count and return a mean, which stock then adds up un
 from __future__ import annotations
 
 import copy
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -18,15 +19,19 @@ from looptrainer._generators import draws_undone
 from looptrainer._modules import evaluating
 
 _LAST_OPERATIONS = 64  # a loss is normalised at the very end
+# What may stand between that division and the result. Beyond them, a division by the same number
+# (a temperature, or attention's scale) would be chance.
+_ARITHMETIC = re.compile(r"(Div|Mul|Add|Sub|Neg|Sum|Mean|Where|Clone|ToCopy)Backward\d")
 
 
-def _last_operations(loss: torch.Tensor) -> Iterator[Any]:
+def _last_operations(loss: torch.Tensor, through: re.Pattern[str] | None = None) -> Iterator[Any]:
     def breadth_first() -> Iterator[Any]:
         queue = deque([loss.grad_fn])
         while queue:
             if (node := queue.popleft()) is not None:
                 yield node
-                queue.extend(source for source, _ in node.next_functions)
+                if through is None or through.fullmatch(node.name()):
+                    queue.extend(source for source, _ in node.next_functions)
 
     return islice(breadth_first(), _LAST_OPERATIONS)
 
@@ -38,7 +43,7 @@ def built_from(loss: torch.Tensor, part: torch.Tensor | None) -> bool:
 def divided_by(loss: torch.Tensor, count: torch.Tensor | int) -> bool:
     """Whether autograd recorded a division by the count. Free, but it misses other ways of using it."""
     value = torch.as_tensor(count).flatten()[0].item()
-    divisors = (node._saved_other for node in _last_operations(loss) if node.name() == "DivBackward0")
+    divisors = (node._saved_other for node in _last_operations(loss, _ARITHMETIC) if node.name() == "DivBackward0")
     return any(torch.is_tensor(divisor) and divisor.numel() == 1 and divisor.item() == value for divisor in divisors)
 
 

@@ -125,6 +125,8 @@ class Crew:
     def step(self, window: Window) -> Iterator[None]:
         """From `on_step_begin` to the optimizer's step."""
         self.recount(window, "windows", "run_step")
+        if self._samples:
+            self._samples.check(window.batches[0])
         self.ledger.open(window)
         compat.fire(self._trainer, "on_step_begin")
         self._note_trained()

@@ -24,6 +24,11 @@ class Samples:
         if not compat.can_generate(trainer.model):
             raise ValueError(f"sample_steps needs a model that generates text, not a {type(trainer.model).__name__}.")
 
+    def check(self, batch: Any) -> None:
+        """Before the first update, rather than when the first sample is due."""
+        if not self._options.sample_prompts and "input_ids" not in batch:
+            raise ValueError("Batches have no input_ids to take a sample from. Set LoopOptions.sample_prompts.")
+
     def write(self, batch: Any, folder: str) -> None:
         """Greedy, and with the generators put back, so that training goes on exactly as without it."""
         trainer, decode = self._trainer, self._tokenizer.decode
@@ -44,8 +49,6 @@ class Samples:
                 tqdm.write(f"Sample at step {trainer.state.global_step}{lines}")
 
     def _first_row(self, batch: Any) -> tuple[list[int], list[int] | None]:
-        if "input_ids" not in batch:
-            raise ValueError("Batches have no input_ids to take a sample from. Set LoopOptions.sample_prompts.")
         ids = batch["input_ids"][0]
         real = batch["attention_mask"][0].bool() if "attention_mask" in batch else torch.ones_like(ids).bool()
         labels = batch["labels"][0] if "labels" in batch else None

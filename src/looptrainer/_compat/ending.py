@@ -70,7 +70,7 @@ def keep_only_best_checkpoint(trainer: Any, run: Run) -> None:
 
 
 def finish_push(trainer: Any) -> None:
-    """Wait for an upload to the Hub. Every supported release has this method, but forks have dropped it."""
+    """Wait for an upload to the Hub. Every supported release has the method; it is private, so it may go."""
     if wait := getattr(trainer, "_finish_current_push", None):
         wait()
 

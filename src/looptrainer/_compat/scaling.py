@@ -1,4 +1,7 @@
-"""What the installed `training_step` and `compute_loss` do to a loss on its way to `backward`."""
+"""What the installed `training_step` and `compute_loss` do to a loss on its way to `backward`.
+
+Each `since(V)` here guards the releases before V, and is unneeded once V is the oldest supported.
+"""
 
 from __future__ import annotations
 

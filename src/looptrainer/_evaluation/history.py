@@ -9,6 +9,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from looptrainer._notices import logger
+from looptrainer._shadow import shadow
+
 _FIRST = ["step", "epoch"]
 
 
@@ -44,30 +47,32 @@ def _append(path: Path, values: Mapping[str, Any]) -> None:
     os.replace(partial, path)
 
 
+def _file(trainer: Any) -> Path | None:
+    name = trainer.loop_options.eval_csv
+    return Path(name).resolve() if name is not None and trainer.is_world_process_zero() else None
+
+
 class History:
     def __init__(self) -> None:
         self._open = False
 
-    def check(self, trainer: Any) -> Path | None:
-        """The file to write, if this process writes one; raises if it can't be added to."""
-        name = trainer.loop_options.eval_csv
-        if name is None or not trainer.is_world_process_zero():
-            return None
-        path = Path(name).resolve()
-        _read(path)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path
+    def check(self, trainer: Any) -> None:
+        """Raise if the file can't be added to."""
+        if path := _file(trainer):
+            _read(path)
+            path.parent.mkdir(parents=True, exist_ok=True)
 
     def recorded(self, trainer: Any, evaluate: Callable[[], dict[str, float]]) -> dict[str, float]:
         """Evaluate and add a row. Evaluations inside this one, of its several sets, add none of their own."""
         if self._open:
             return evaluate()
-        path, self._open = self.check(trainer), True
-        try:
+        if not trainer.is_in_train:  # a run has checked at its start
+            self.check(trainer)
+        with shadow(self, "_open", True):
             metrics = evaluate()
-        finally:
-            self._open = False
-        if path is not None:
-            state = trainer.state
-            _append(path, {**metrics, "step": state.global_step, "epoch": state.epoch or 0})
+        if path := _file(trainer):
+            try:
+                _append(path, {**metrics, "step": trainer.state.global_step, "epoch": trainer.state.epoch or 0})
+            except (OSError, ValueError) as error:  # open in a spreadsheet, say: no reason to lose the run
+                logger.warning(f"This evaluation was not added to {path}: {error}")
         return metrics
