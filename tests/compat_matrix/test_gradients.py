@@ -122,7 +122,7 @@ USES = {
     "item": lambda loss, size, count: loss * size / int(count),
     "multiplies": lambda loss, size, count: loss * (size / float(count)),
     "ignores": lambda loss, size, count: loss,
-    "ignores_but_divides_by_as_much": lambda loss, size, count: (loss.log() * 12 / 12).exp(),
+    "ignores_but_divides_by_as_much": lambda loss, size, count: (loss.log() * 12 / 12).exp().clone(),
 }
 
 
