@@ -26,13 +26,14 @@ def saves_adapter(model: Any) -> bool:
 
 def predicts_next_token(trainer: Any) -> bool:
     """Whether the loss shifts the labels, so that a row's first one is never predicted."""
-    if getattr(trainer, "_loss_shifts_labels", False):  # from 5.10
-        return True
     model = uncompiled(trainer.accelerator.unwrap_model(trainer.model))
     model = model.get_base_model() if saves_adapter(model) else model
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         return False
-    return any(cls.__name__ in _CAUSAL_MODELS or cls.__name__.endswith("ForCausalLM") for cls in type(model).__mro__)
+    if getattr(trainer, "_loss_shifts_labels", False):  # from 5.10, and at first true of encoder-decoders too
+        return True
+    names = [cls.__name__ for cls in type(model).__mro__]
+    return any(name in _CAUSAL_MODELS or name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in names)
 
 
 def can_generate(model: Any) -> bool:
