@@ -317,7 +317,7 @@ def test_hyperparameter_search():
 
 def test_second_train():
     outcome = compare(Case(options=EVERYTHING, drive=lambda trainer: [trainer.train(), trainer.train()]))
-    assert outcome.output[1].training_loss < outcome.output[0].training_loss
+    assert outcome.events.count("on_step_end") == 2 * outcome.output[1].global_step
 
 
 @pytest.mark.parametrize("options", [EVERYTHING, {**BEST, "metric_for_best_model": "loss"}], ids=["saving", "best"])
