@@ -67,7 +67,7 @@ def test_restored_whenever_it_is_registered_and_per_process(when, ranks):
 
 
 def test_stock_resumes_such_a_checkpoint_and_the_other_way_round(caplog):
-    case = sgd_case("plain", **SAVING).healthy()
+    case = sgd_case("plain", **SAVING, rows=22).healthy()  # stock's resume may lose a short window
     whole = case.train(noting("init_state"))
     assert torch.equal(flat(resuming(case, 1).train(Trainer).model), flat(whole.model))
     assert resuming(case, 2, "again").but(output_dir="third").train(noting("init_state")).notes.lines[0] == (0, 2)

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
+import torch
 import transformers.trainer
 from torch.utils.data import RandomSampler
 from transformers import Trainer, trainer_pt_utils
 from transformers.trainer_utils import has_length
 
-from looptrainer._compat.features import FEATURES
+from looptrainer._compat.features import FEATURES, since
 from looptrainer._compat.handover import Handover
+from looptrainer._shadow import shadow
 from looptrainer.run import Run, Window
 
 
@@ -66,7 +69,7 @@ def batches_after(trainer: Any, dataloader: Any, epoch: int, skip: int) -> Itera
 def fetch_window(trainer: Any, batches: Iterator[Any], size: int) -> Window:
     if not FEATURES.item_count:
         return Window(list(islice(batches, size)))
-    return Window(*trainer.get_batch_samples(batches, size, *_device(trainer)))
+    return _fetch(trainer, trainer.get_batch_samples, batches, size)
 
 
 def recount(trainer: Any, window: Window) -> None:
@@ -75,8 +78,18 @@ def recount(trainer: Any, window: Window) -> None:
         return
     stock_fetch: Any = Trainer.get_batch_samples
     if window.num_items is None or getattr(trainer.get_batch_samples, "__func__", None) is stock_fetch:
-        _, window.num_items = stock_fetch(trainer, iter(window.batches), len(window.batches), *_device(trainer))
+        fetch = partial(stock_fetch, trainer)
+        window.num_items = _fetch(trainer, fetch, iter(window.batches), len(window.batches)).num_items
 
 
-def _device(trainer: Any) -> tuple[Any, ...]:
-    return (trainer.args.device,) if FEATURES.fetch_takes_device else ()
+def _fetch(trainer: Any, fetch: Any, batches: Iterator[Any], size: int) -> Window:
+    args = trainer.args
+    if since("4.48") or not getattr(args, "average_tokens_across_devices", False):
+        return Window(*fetch(batches, size, *((args.device,) if FEATURES.fetch_takes_device else ())))
+    # Stock sums the count over processes even when there is none, and fails. Unneeded from 4.48.
+    with shadow(args, "average_tokens_across_devices", False):
+        window = Window(*fetch(batches, size))
+    if window.num_items is not None:
+        own = torch.as_tensor(window.num_items, device=args.device)
+        window.num_items = int(trainer.accelerator.gather(own).sum())
+    return window
