@@ -10,7 +10,7 @@ from tools.cells import ROOT
 HOME = ROOT / ".nox"
 LOCKS = ROOT / "tests" / "compat_matrix" / "locks"
 TEST_GROUP = ["--group", f"{ROOT / 'pyproject.toml'}:test"]
-# conda-forge's CPU builds are a fifth of the size of PyPI's Linux wheels, which bring CUDA along.
+# conda-forge's CPU builds are much smaller than PyPI's Linux wheels, which bring CUDA along.
 _ON_CONDA_FORGE = {"2.0.0", "2.1.2", "2.5.1", "2.8.0", "2.10.0"}
 
 
