@@ -3,84 +3,83 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
-from transformers.trainer_utils import HubStrategy
+from transformers.trainer_utils import TrainOutput
 
 from looptrainer import compat
-from looptrainer._checkpoint.additions import Additions
-from looptrainer._evaluation.history import History
-from looptrainer._feed import Feed
+from looptrainer._agreement import agree
+from looptrainer._boundary import Boundary
+from looptrainer._checkpoint import ending
+from looptrainer._checkpoint.lineage import Lineage
+from looptrainer._checkpoint.saver import Saver
+from looptrainer._data.feed import Feed
+from looptrainer._data.place import Placing
+from looptrainer._guard import Guard
 from looptrainer._ledger import Ledger
-from looptrainer._metrics import Metrics
-from looptrainer._notices import Notices
+from looptrainer._notices import Notices, logger
 from looptrainer._passes import Passes
+from looptrainer._progress import Origin, Progress
+from looptrainer._ranks import Ranks
 from looptrainer._replay import Replay
 from looptrainer._reports import Reports
+from looptrainer._residents import Residents, check_options
+from looptrainer._retry import Retry
 from looptrainer._samples import Samples
+from looptrainer._signals import Signals
+from looptrainer._splitter import Cut, Splitter
+from looptrainer._trained import Trained
 from looptrainer._weighing import Weighing
 from looptrainer.run import Run, Window
 
 _MAY_REPLAY = ("run_step", "compute_gradients", "clip_gradients", "optimizer_step")
-_MAY_MOVE_DATA = ("init_state", "run_epoch", "windows", "run_step")
-
-
-@dataclass
-class Residents:
-    """The collaborators that outlive a run, as `evaluate()` and `register_state()` need no run.
-
-    None of them holds the trainer, so dropping the trainer frees its memory as soon as it does on stock.
-    """
-
-    metrics: Metrics = field(default_factory=Metrics)
-    additions: Additions = field(default_factory=Additions)
-    history: History = field(default_factory=History)
-    evaluating: bool = False
-
-
-def check_options(trainer: Any, residents: Residents) -> None:
-    """Refuse, before any work, options that can't be honoured."""
-    options, args = trainer.loop_options, trainer.args
-    if options.eval_on_start and trainer.eval_dataset is None:
-        raise ValueError("LoopOptions.eval_on_start needs an eval_dataset.")
-    if options.save_trainable_only and (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
-        raise ValueError("LoopOptions.save_trainable_only can't be used with FSDP or DeepSpeed. Leave it off.")
-    if options.save_trainable_only and args.push_to_hub and args.hub_strategy != HubStrategy.END:
-        raise ValueError("LoopOptions.save_trainable_only would push incomplete models. Set hub_strategy='end'.")
-    residents.history.check(trainer)
-
-
-def _parameters(optimizer: Any) -> Iterator[torch.Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 class Crew:
     """Kept under one name on the trainer, so that none collides with a subclass's attribute.
 
     Attributes:
-        own: The phases, hooks and `compute_loss`, as far as the trainer overrides them.
+        own: The phases, hooks, `compute_loss` and `_save_checkpoint`, as far as the trainer overrides them.
     """
 
-    def __init__(self, trainer: Any, run: Run, handover: compat.Handover, residents: Residents, own: list[str]) -> None:
-        self._trainer, self._run, self._residents = trainer, run, residents
-        self._started = time.monotonic() - handover.seconds
-        self.handover, self.own = handover, own
-        self.notices = Notices(speaks=trainer.is_world_process_zero())
-        self.feed = Feed(trainer, run, handover, self.notices)
-        self.ledger = Ledger(trainer, self.notices)
-        self.weighing = Weighing(trainer, self.notices, residents.metrics)
-        self.reports = Reports(trainer, run, self.ledger, residents.metrics, residents.history)
-        self._replay = Replay(trainer, residents.metrics, enabled=self.overrides(*_MAY_REPLAY))
-        self.passes = Passes(trainer, run, self.weighing, self._replay, own)
-        options = trainer.loop_options
+    def __init__(
+        self, trainer: Any, run: Run, stock_loop: Callable[..., Any], residents: Residents, own: list[str]
+    ) -> None:
+        """Has stock set the run up, and fills in `run`."""
+        check_options(trainer, residents)
+        started, options, additions = time.monotonic(), trainer.loop_options, residents.additions
+        self._trainer, self._run, self._residents, self.own = trainer, run, residents, own
+        self._origin = origin = residents.carried or Origin.read(trainer, additions, run.checkpoint, residents.ended)
+        placing = Placing(trainer, run.checkpoint, origin.place, origin.position)
+        measure = partial(placing.measure, step=origin.step)
+        self._handover = handover = compat.prepare(trainer, stock_loop, run, measure, placing.plan_may_change)
+        if origin.in_memory is None:
+            residents.lineage = Lineage()
+        else:
+            origin.in_memory()
+        additions.trainable_only = options.save_trainable_only and not compat.saves_adapter(trainer.model)
+        metrics, lineage = residents.metrics, residents.lineage
+        self._notices = notices = Notices(speaks=trainer.is_world_process_zero())
+        self._signals, self.retry = Signals(), Retry(trainer)
+        self.feed = Feed(trainer, run, handover, placing, notices)
+        self.ledger = Ledger(trainer, notices)
+        self._guard = Guard(trainer, self.ledger, notices, own)
+        self.weighing = Weighing(trainer, notices, metrics)
+        self.trained = Trained(trainer, run, additions)
+        self._replay = Replay(trainer, metrics, enabled=self.overrides(*_MAY_REPLAY))
+        self.passes = Passes(trainer, run, self.weighing, self._replay, self.trained, own)
+        self._splitter = Splitter(trainer, self.weighing, metrics, notices) if options.split_on_oom else None
+        self.saver = saver = Saver(trainer, additions, lineage, self.overrides("_save_checkpoint"))
+        agreement = partial(agree, trainer, Ranks(trainer.accelerator), self._signals)
+        kept = metrics, residents.history, lineage
+        self._reports = reports = Reports(trainer, run, self.ledger, self._guard, saver, kept, agreement)
+        self._boundary = Boundary(trainer, reports, saver, self._signals, notices, started)
+        self._progress = Progress(trainer, handover, self.feed, self.ledger, self._guard, reports, metrics, lineage)
         self._samples = Samples(trainer, options) if options.sample_steps else None
-        self._trainable_only = options.save_trainable_only and not compat.saves_adapter(trainer.model)
-        self._watched_optimizers: list[Any] = []
-        self._outside_optimizers: list[Any] = []
         self.needs_closure = False
         if "loss_and_metrics" in own:
             self.weighing.trust_loss()
@@ -88,86 +87,151 @@ class Crew:
     def overrides(self, *names: str) -> bool:
         return any(name in self.own for name in names)
 
+    # The run
+
     def start(self) -> tuple[int, int]:
-        return self.feed.start(self._residents.additions.read(self._trainer, self._run.checkpoint, "position"))
+        """The epoch and position to begin at."""
+        self._progress.load(self._origin, self._run.checkpoint)
+        return self.feed.start()
 
     @contextmanager
     def training(self) -> Iterator[None]:
         """From the end of `init_state` to the end of the run."""
-        trainer, run, additions = self._trainer, self._run, self._residents.additions
-        # An override of prepare or init_state may have replaced any of these.
+        trainer, residents, signals = self._trainer, self._residents, self._signals
+        self._wire()
+        try:
+            if self._origin.registered is not None:
+                residents.additions.registry.restore(dict(self._origin.registered), self._notices.warn)
+            self.trained.update()
+            self.trained.zero_outside()
+            with self.saver.attached(self._progress.state, self._origin.step if self._run.checkpoint else None):
+                yield
+        except Exception as error:
+            compat.finish_scaler(trainer)
+            if signals.pending is not None:  # which will end the process before the error is shown
+                logger.exception("Training failed after a signal had arrived.")
+            if self.retry.carries_on(error):
+                self.ledger.retract()
+                residents.carried = self._progress.in_memory(residents.additions)
+            raise
+        finally:
+            residents.additions.registry.forget_unclaimed()
+            residents.metrics.reset()
+            self.feed.close()
+            signals.release()
+            if signals.pending is not None:
+                signals.deliver(signals.pending)
+
+    def _wire(self) -> None:
+        """An override of `prepare` or `init_state` may have replaced any of these."""
+        trainer = self._trainer
         compat.ensure_scheduler(trainer)
         handler = trainer.callback_handler
         handler.model, handler.optimizer, handler.lr_scheduler = trainer.model, trainer.optimizer, trainer.lr_scheduler
-        handler.train_dataloader = run.dataloader
+        handler.train_dataloader = self._run.dataloader
         self.needs_closure = compat.needs_closure(trainer.optimizer)
         self._replay.enabled |= self.needs_closure
         trainer.accelerator.sync_gradients = True
         if fault := compat.sync_fault(trainer):
-            self.notices.corrected(fault)
-        moves = trainer.loop_options.epoch_length is not None or self.overrides(*_MAY_MOVE_DATA)
-        try:
-            if run.checkpoint is not None:
-                additions.registry.restore(
-                    additions.read(trainer, run.checkpoint, "registered") or {}, self.notices.warn
-                )
-            self._note_trained()
-            with additions.saved(trainer, self.feed.position if moves else lambda: None, self._trainable_only):
-                compat.fire(trainer, "on_train_begin")
-                self.feed.begin()
-                self.reports.on_start()
-                yield
-        finally:
-            additions.registry.forget_unclaimed()
-            self._residents.metrics.reset()
+            self._notices.corrected(fault)
+
+    def epochs(self) -> Iterator[int]:
+        trainer = self._trainer
+        compat.fire(trainer, "on_train_begin")
+        self.ledger.note_listeners()
+        self.feed.begin()
+        if self._origin.in_memory is None:
+            self._reports.on_start()
+        finished = self._progress.go_on(self._origin)
+        if finished:
+            self._notices.warn(f"This run trains no further: {finished}.")
+            trainer.control.should_training_stop = True
+        self.retry.enter(training=True)
+        return self.feed.epochs(finished is not None)
+
+    def end_epoch(self) -> None:
+        trainer = self._trainer
+        self.retry.enter(training=False)
+        if self.feed.ran_dry:
+            self._boundary.stop_for_lack_of_data(self._run.epoch)
+        control = trainer.control
+        run_ends = self.feed.ran_dry or trainer.state.global_step >= trainer.state.max_steps
+        cut_short = control.should_training_stop or control.should_epoch_stop or trainer.loop_options.epoch_length
+        if run_ends or not cut_short:
+            self._guard.require_learning(run_ends)
+        self.feed.end_epoch(trainer.control.should_training_stop)
+        compat.fire(trainer, "on_epoch_end")
+        self._boundary.cross()
+        self._boundary.stop_if_out_of_time()
+        self.retry.enter(training=True)
+
+    def end_training(self) -> None:
+        self.retry.enter(training=False)
+        self.saver.finish()
+
+    def conclude(self) -> TrainOutput:
+        trainer, ledger = self._trainer, self.ledger
+        ending.confirm_best(trainer, self._residents.lineage)
+        counts = self._reports.counts()
+        output = compat.conclude(trainer, self._handover, ledger.start_time, ledger.counted_steps, counts)
+        if not self._boundary.paused:  # or the checkpoint to go on from would be deleted
+            ending.keep_only_best(trainer, self._run.trial, self._origin.ended)
+        return output
+
+    # A step
 
     @contextmanager
     def step(self, window: Window) -> Iterator[None]:
         """From `on_step_begin` to the optimizer's step."""
+        self._signals.hold()  # no sooner: until now there was no work to lose
         self.recount(window, "windows", "run_step")
         if self._samples:
             self._samples.check(window.batches[0])
         self.ledger.open(window)
         compat.fire(self._trainer, "on_step_begin")
-        self._note_trained()
+        self.trained.update()
         with self.passes.step(window):
             yield
-
-    def after_step(self, window: Window) -> None:
-        trainer = self._trainer
-        if self._samples and trainer.state.global_step % trainer.loop_options.sample_steps == 0:
-            with self._residents.metrics.diverted():
-                self._samples.write(window.batches[0], trainer._get_output_dir(self._run.trial))
-        self.reports.if_due()
-        if self.feed.inside_epoch and not trainer.control.should_epoch_stop:  # else the epoch's end comes first
-            self.stop_if_out_of_time()
-
-    def stop_if_out_of_time(self) -> None:
-        self.reports.stop_if_out_of_time(self._started, self.notices)
 
     def recount(self, window: Window, *phases: str) -> None:
         # Decided by the class, not by the data, because counting may involve every process.
         if self.overrides(*phases):
             self.feed.recount(window)
 
-    def zero_outside_model(self) -> None:
-        for optimizer in self._outside_optimizers:
-            optimizer.zero_grad(set_to_none=True)
+    def accumulate(self, window: Window) -> list[torch.Tensor]:
+        attempt = partial(self.passes.accumulate, window, self.ledger)
+        if self._splitter is None:
+            return attempt(Cut.whole(window))
+        return self._splitter.run(window, [*self._run.model.parameters(), *self.trained.outside], attempt)
 
-    def _note_trained(self) -> None:
-        trainer, additions = self._trainer, self._residents.additions
-        if self._trainable_only:
-            additions.frozen.note_trained(compat.uncompiled(trainer.model))
-        registered = [obj for obj in additions.registry.objects.values() if isinstance(obj, torch.optim.Optimizer)]
-        # DeepSpeed's optimizer holds partitions of the model's parameters, and clears them itself.
-        optimizers = registered if trainer.is_deepspeed_enabled else [trainer.optimizer, *registered]
-        groups = [(optimizer, len(optimizer.param_groups)) for optimizer in optimizers]
-        if groups != self._watched_optimizers:
-            inside = set(map(id, self._run.model.parameters()))
-            outside = {
-                optimizer: [p for p in _parameters(optimizer) if p.requires_grad and id(p) not in inside]
-                for optimizer in optimizers
-            }
-            self._watched_optimizers = groups
-            self._outside_optimizers = [optimizer for optimizer in optimizers if outside[optimizer]]
-            self.passes.outside = [parameter for parameters in outside.values() for parameter in parameters]
+    def abandon(self) -> None:
+        self.ledger.book(finite=True)
+        agree(self._trainer, Ranks(self._trainer.accelerator), self._signals)
+
+    def before_clipping(self) -> None:
+        if self.overrides("compute_gradients"):
+            self.passes.average_gradients()
+        self._guard.inspect(self._run.model, self.trained.outside)
+
+    def update(self, window: Window) -> bool:
+        """Call `optimizer_step`, unless the gradients would spoil the weights. Returns whether it updated."""
+        updated = self._guard.admits(window)
+        if updated:
+            with self.retry.update():
+                updated = self._trainer.optimizer_step(self._run, window) is not False
+        compat.finish_scaler(self._trainer)
+        self.retry.enter(training=False)
+        self.feed.settle()
+        return updated
+
+    def after_step(self, window: Window, updated: bool) -> None:
+        trainer = self._trainer
+        if self._splitter:
+            self._splitter.forget()
+        if self._samples and trainer.state.global_step % trainer.loop_options.sample_steps == 0:
+            with self._residents.metrics.diverted():
+                self._samples.write(window.batches[0], trainer._get_output_dir(self._run.trial))
+        self._boundary.cross(declined=not updated)
+        if self.feed.inside_epoch and not trainer.control.should_epoch_stop:  # else the epoch's end comes first
+            self._boundary.stop_if_out_of_time()
+        self.retry.enter(training=True)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from looptrainer import compat
 from looptrainer._notices import Notices
+from looptrainer._ranks import Ranks
 from looptrainer.run import Window
 
 
@@ -26,18 +28,74 @@ class Ledger:
         self._batches: list[Any] = []
         self._begun = self._ended = 0
         self._sums: list[tuple[torch.Tensor, int, list[torch.Tensor]]] = []
+        self._parts: list[torch.Tensor] = []
+        self._ranks = Ranks(trainer.accelerator)
+        self._substeps_heard = True
+        self._tokens_before: dict[str, int] = {}
+        self._unlogged = self._left_out = 0  # updates with no finite loss: since the last entry, and in all
+        self._first_step: int | None = None  # of the whole run, if a checkpoint told it
         self.abandoned = False
         self.grad_norm: Any = None
         self.rate: float | None = None
-        self.start_time = time.time()
+        self.start_time, self._start = time.time(), trainer.state.global_step
         # Under upstream's name, because subclasses' logging reads it and zeroes it in place.
         trainer._tr_loss = torch.zeros((), dtype=torch.get_default_dtype(), device=trainer.args.device)
+
+    def state(self) -> dict[str, Any]:
+        trainer, norm = self._trainer, self.grad_norm
+        return {
+            "running": trainer._tr_loss.clone(),
+            "total": trainer._total_loss_scalar,
+            "last_logged": trainer._globalstep_last_logged,
+            "first_step": self._start if self._first_step is None else self._first_step,
+            "left_out": [self._unlogged, self._left_out],
+            "last_update": [None if norm is None else float(norm), None if self.rate is None else float(self.rate)],
+        }
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        trainer = self._trainer
+        trainer._tr_loss, trainer._total_loss_scalar = state["running"].to(trainer.args.device), state["total"]
+        trainer._globalstep_last_logged, self._first_step = state["last_logged"], state["first_step"]
+        (self._unlogged, self._left_out), (self.grad_norm, self.rate) = state["left_out"], state["last_update"]
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._trainer.state.global_step > self._trainer._globalstep_last_logged)
+
+    @property
+    def counted_steps(self) -> int | None:
+        """The updates that the run's total loss is a sum over, or `None` if stock's count is to be used."""
+        if self._first_step is None and not self._left_out:
+            return None
+        first = self._start if self._first_step is None else self._first_step
+        return int(self._trainer.state.global_step - first - self._left_out)
+
+    def before_log(self) -> dict[str, float]:
+        """Have stock average over the updates with a finite loss. Returns what its entry must say instead."""
+        trainer, unlogged, self._unlogged = self._trainer, self._unlogged, 0
+        if not unlogged:
+            return {}
+        counted = trainer.state.global_step - trainer._globalstep_last_logged - unlogged
+        trainer._globalstep_last_logged = trainer.state.global_step - max(counted, 1)
+        return {} if counted > 0 else {"loss": math.nan}
+
+    def note_listeners(self) -> None:
+        """Processes can leave a window together only if they talk after each micro-batch; they do if one might."""
+        events = ("on_step_begin", "on_substep_end")
+        heard = self._ranks.any(any(compat.listens(self._trainer, event) for event in events))
+        self._substeps_heard = heard or self._ranks.count == 1
 
     def open(self, window: Window) -> None:
         self._batches, self._sums = window.batches, []
         self._begun = self._ended = 0
         self.abandoned = False
+        self._tokens_before = compat.tokens_seen(self._trainer.state)
         self.begin(0)
+
+    def retract(self) -> None:
+        """The open window, if there is one, will be run again."""
+        if self._batches:
+            vars(self._trainer.state).update(self._tokens_before)
 
     def begin(self, index: int) -> bool:
         """Before micro-batch `index`. Returns whether it is still to be run."""
@@ -58,7 +116,8 @@ class Ledger:
         compat.count_tokens_after(trainer, inputs)
         if self._ended < len(self._batches):
             compat.fire(trainer, "on_substep_end")
-            self.abandoned = trainer.control.should_epoch_stop or trainer.control.should_training_stop
+            stop = trainer.control.should_epoch_stop or trainer.control.should_training_stop
+            self.abandoned = self._substeps_heard and self._ranks.any(stop)
 
     def total(self, losses: list[torch.Tensor], share: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         """The window's loss. Its parts are kept: stock adds them to the running loss one by one."""
@@ -67,21 +126,30 @@ class Ledger:
         return total
 
     def close(self, loss: object) -> None:
-        """Book what `compute_gradients` returned, and any micro-batch that it ran in its own way."""
+        """Take what `compute_gradients` returned, and book any micro-batch that it ran in its own way."""
         if not isinstance(loss, (torch.Tensor, int, float)) or torch.as_tensor(loss).numel() != 1:
             raise TypeError(f"compute_gradients() must return the window's loss as one number, not {loss!r:.80}.")
         for index in range(self._ended, len(self._batches)):
             if self.begin(index):
                 self.end(index, self._batches[index])
         untouched = (parts for total, version, parts in self._sums if total is loss and total._version == version)
-        for part in next(untouched, [torch.as_tensor(loss)]):
-            self._add(part.detach())
+        device = self._trainer._tr_loss.device
+        self._parts = [part.detach().to(device).reshape(()) for part in next(untouched, [torch.as_tensor(loss)])]
         self._batches, self._sums = [], []
 
-    def _add(self, loss: torch.Tensor) -> None:
-        trainer = self._trainer
-        loss = loss.to(trainer._tr_loss.device)
-        if trainer.args.logging_nan_inf_filter:
-            steps = trainer.state.global_step - trainer._globalstep_last_logged + 1
-            loss = torch.where(loss.isfinite(), loss, trainer._tr_loss / steps)  # no host sync
-        trainer._tr_loss = compat.add_loss(trainer._tr_loss, loss)
+    @property
+    def loss(self) -> torch.Tensor:
+        """Of the window just closed."""
+        return sum(self._parts[1:], self._parts[0])
+
+    def book(self, finite: bool) -> None:
+        """Add that loss to the running one. Stock's filter would put a plausible number in place of a NaN."""
+        trainer, filters = self._trainer, self._trainer.args.logging_nan_inf_filter
+        if not finite and filters:
+            self._unlogged, self._left_out = self._unlogged + 1, self._left_out + 1
+            return
+        for part in self._parts:
+            if filters and (self.abandoned or trainer.loop_options.nonfinite == "stock"):
+                steps = trainer.state.global_step - trainer._globalstep_last_logged + 1
+                part = torch.where(part.isfinite(), part, trainer._tr_loss / steps)  # no host sync
+            trainer._tr_loss = compat.add_loss(trainer._tr_loss, part)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Real
@@ -74,6 +74,12 @@ class Tally:
         if old is not new:
             value = _larger(old.value, new.value) if new.reduce == "max" else old.value + new.value
             self._entries[name] = _Entry(new.reduce, value, old.weight + new.weight)
+
+    def state(self) -> dict[str, tuple[Any, ...]]:
+        return {name: (entry.reduce, entry.value, entry.weight) for name, entry in self._entries.items()}
+
+    def load(self, state: Mapping[str, tuple[Any, ...]]) -> None:
+        self._entries = {name: _Entry(*fields) for name, fields in state.items()}
 
     def flush(self, ranks: Ranks) -> dict[str, float]:
         """The results over all processes, each of which must call this. They need not hold the same names."""

@@ -12,30 +12,31 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from looptrainer import compat
+from looptrainer._ledger import Ledger
 from looptrainer._modules import evaluating
 from looptrainer._objective import HOOKS, Objective, Setting, weighted
 from looptrainer._origins import marking_outputs, origin
 from looptrainer._ranks import Ranks
 from looptrainer._replay import Replay
+from looptrainer._splitter import Cut, backward_scaled
+from looptrainer._trained import Trained
 from looptrainer._weighing import Weighing
 from looptrainer.run import Run, Window
 
 
 class Passes:
-    """Runs micro-batches through the subclass's methods, replayed and weighed.
+    """Runs micro-batches through the subclass's methods, replayed and weighed."""
 
-    Attributes:
-        outside: Trained parameters that are not the model's, which DDP knows nothing of.
-    """
-
-    def __init__(self, trainer: Any, run: Run, weighing: Weighing, replay: Replay, own: list[str]) -> None:
+    def __init__(
+        self, trainer: Any, run: Run, weighing: Weighing, replay: Replay, trained: Trained, own: list[str]
+    ) -> None:
         self._trainer, self._run, self._weighing, self._replay, self._own = trainer, run, weighing, replay, own
         self._objective = Objective(trainer, [name for name in HOOKS if name in own])
         self._ranks = Ranks(trainer.accelerator)
         self._window: Window | None = None
         self._setting: Setting | None = None  # of the micro-batch that is running
         self._unaveraged = False
-        self.outside: list[torch.Tensor] = []
+        self._trained = trained
 
     @contextmanager
     def step(self, window: Window) -> Iterator[None]:
@@ -79,7 +80,24 @@ class Passes:
                 "skipped. Call super().training_step or self.compute_loss in it."
             )
 
-    def gradients(self, window: Window, index: int, inputs: Any) -> torch.Tensor:
+    def accumulate(self, window: Window, ledger: Ledger, cut: Cut) -> list[torch.Tensor]:
+        """Backpropagate the window as `cut` has it; return the parts of its loss."""
+        losses = []
+        with self.one_pass(cut.window):
+            for index, span in enumerate(cut.spans):
+                if not ledger.begin(index):
+                    break
+                for piece in span:
+                    inputs = copy.copy(cut.window.batches[piece])  # a step may pop keys, and be run again
+                    if (factor := cut.factors[piece]) == 1:
+                        losses.append(self._gradients(cut.window, piece, inputs))
+                    else:
+                        with backward_scaled(self._trainer.accelerator, factor):
+                            losses.append(self._gradients(cut.window, piece, inputs) * factor)
+                ledger.end(index, inputs if cut.window is window else window.batches[index])
+        return losses
+
+    def _gradients(self, window: Window, index: int, inputs: Any) -> torch.Tensor:
         """Backpropagate one micro-batch; return its part of the window's loss."""
         backwards, model = self._objective.backwards, self._run.model
         with (
@@ -133,7 +151,7 @@ class Passes:
         """Finish what DDP leaves undone: it averages once per forward pass, and the model's parameters only."""
         if isinstance(compat.uncompiled(self._run.model), DistributedDataParallel):
             parameters = list(self._run.model.parameters()) if self._unaveraged else []
-            self._ranks.average_gradients([*parameters, *self.outside])
+            self._ranks.average_gradients([*parameters, *self._trained.outside])
         self._unaveraged = False
 
     def shared(self, loss: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -34,6 +34,29 @@ class Ranks:
         if self.count > 1:
             dist.all_gather_object(values, value)
         return values
+
+    def tally(self, flags: Sequence[bool]) -> list[int]:
+        """For each flag, on how many processes it is true."""
+        if self.count == 1:
+            return [int(flag) for flag in flags]
+        counts = torch.tensor([int(flag) for flag in flags], dtype=torch.int32, device=self._device)
+        dist.all_reduce(counts)
+        return counts.tolist()
+
+    def together(self, action: Callable[[], T]) -> list[T]:
+        """Every process's result. If it fails on one, all raise, rather than wait for that one."""
+        if self.count == 1:
+            return [action()]
+        try:
+            result = action()
+        except Exception as error:
+            self.collect((None, (ValueError if isinstance(error, ValueError) else RuntimeError, str(error))))
+            raise
+        outcomes: list[tuple[Any, Any]] = self.collect((result, None))
+        for rank, (_, failure) in enumerate(outcomes):
+            if failure is not None:
+                raise failure[0](f"Process {rank}: {failure[1]}")
+        return [result for result, _ in outcomes]
 
     def average_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
         """Harmless for gradients that are averaged already. One that no process has stays `None`."""

@@ -84,7 +84,7 @@ class Replay:
             else:
                 record.draws[gradients] = [Generators(trainer.args.device)]
             if again or not gradients:
-                stack.enter_context(compat.counters_kept(trainer))
+                stack.callback(compat.counters_noted(trainer))
                 stack.enter_context(self._metrics.diverted(None if again else self._without_gradients))
             stack.enter_context(shadow(trainer, "_prepare_inputs", self._preparer(record, record.draws[gradients])))
             yield

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from looptrainer import compat
+from looptrainer._checkpoint.lineage import Lineage
+from looptrainer._checkpoint.saver import Saver
 from looptrainer._evaluation.history import History
+from looptrainer._guard import Guard
 from looptrainer._ledger import Ledger
 from looptrainer._metrics import Metrics
-from looptrainer._notices import Notices
 from looptrainer._ranks import Ranks
 from looptrainer._shadow import shadow
 from looptrainer.run import Run
@@ -20,44 +21,101 @@ class Reports:
     """Stock's `_maybe_log_save_evaluate`, with recorded metrics in its log and `run_evaluation` as its evaluation.
 
     Attributes:
-        out_of_time: `max_seconds` has stopped the run.
+        stopped_by: The callbacks that may have asked to stop, if that was asked during an evaluation.
     """
 
-    def __init__(self, trainer: Any, run: Run, ledger: Ledger, metrics: Metrics, history: History) -> None:
-        self._trainer, self._run, self._ledger, self._metrics, self._history = trainer, run, ledger, metrics, history
+    def __init__(
+        self,
+        trainer: Any,
+        run: Run,
+        ledger: Ledger,
+        guard: Guard,
+        saver: Saver,
+        kept: tuple[Metrics, History, Lineage],
+        agree: Callable[[], object],
+    ) -> None:
+        self._trainer, self._run, self._ledger, self._guard, self._saver = trainer, run, ledger, guard, saver
+        self._metrics, self._history, self._lineage = kept
+        self._agree = agree
         self._ranks = Ranks(trainer.accelerator)
-        self.out_of_time = False
+        self._put_off: dict[str, bool] = {}
+        self.stopped_by: list[list[Any]] = []
+
+    @property
+    def due(self) -> bool:
+        control = self._trainer.control
+        return bool(control.should_log or control.should_evaluate or control.should_save)
 
     def on_start(self) -> None:
-        compat.evaluate_on_start(self._trainer, self._run, self._trainer.loop_options.eval_on_start, self._evaluation)
+        compat.evaluate_on_start(self._trainer, self._run, self._evaluation)
 
     def if_due(self) -> None:
         trainer, ledger = self._trainer, self._ledger
-        log = trainer.log
+        log, corrections = trainer.log, ledger.before_log() if trainer.control.should_log else {}
         pending = True
 
         def log_with_metrics(logs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
             nonlocal pending
-            if pending and "loss" in logs:  # the training entry; an evaluation's follows it
-                pending = False
-                logs.update(self._metrics.training.flush(self._ranks))
-            return log(logs, *args, **kwargs)
+            if not (pending and "loss" in logs):  # the training entry; an evaluation's follows it
+                return log(logs, *args, **kwargs)
+            pending = False
+            logs.update({**corrections, **self.counts(), **self._metrics.training.flush(self._ranks)})
+            result = log(logs, *args, **kwargs)
+            self._agree()  # on_log may ask for an evaluation or a save
+            return result
 
-        with shadow(trainer, "log", log_with_metrics), compat.evaluation_routed(trainer, self._run, self._evaluation):
+        with (
+            shadow(trainer, "log", log_with_metrics),
+            compat.evaluation_routed(trainer, self._run, self._scored_evaluation),
+            self._saver.when_due(),
+        ):
             compat.log_evaluate_save(trainer, self._run, ledger.grad_norm, ledger.rate, ledger.start_time)
 
-    def stop_if_out_of_time(self, started: float, notices: Notices) -> None:
-        trainer, limit = self._trainer, self._trainer.loop_options.max_seconds
-        if limit is None or trainer.control.should_training_stop:
-            return
-        if self._ranks.any(time.monotonic() - started >= limit):  # clocks differ between processes
-            self.out_of_time = trainer.control.should_training_stop = trainer.control.should_save = True
-            trainer.control.should_log = False
+    def counts(self) -> dict[str, int]:
+        return {"skipped_updates": self._guard.skipped} if self._guard.skipped else {}
+
+    def save_now(self) -> None:
+        """Ahead of an evaluation that is due, which stays due: in this run, or in the one that resumes it."""
+        control = self._trainer.control
+        if control.should_evaluate:
+            self._put_off = {"should_evaluate": True, "should_save": control.should_save}
+        control.should_evaluate, control.should_save = False, True
+        try:
             self.if_due()
-            notices.warn(
-                f"max_seconds={limit} is up, so training stops at step {trainer.state.global_step} with a "
-                "checkpoint. Go on with train(resume_from_checkpoint=True)."
-            )
+            self._saver.finish()
+        finally:
+            vars(self._trainer.control).update(self._put_off)
+            self._put_off = {}
+
+    def owed(self) -> dict[str, bool]:
+        """What is due after the save being made."""
+        control = self._trainer.control
+        logs = control.should_log and self._ledger.has_news
+        return {"should_log": logs, "should_evaluate": control.should_evaluate, "should_save": False, **self._put_off}
+
+    def pay(self, owed: Mapping[str, bool]) -> None:
+        trainer = self._trainer
+        vars(trainer.control).update(owed)
+        trainer.control.should_evaluate &= trainer.eval_dataset is not None
+        if self.due:
+            self.if_due()
+
+    def _scored_evaluation(self) -> dict[str, float]:
+        trainer = self._trainer
+        stopping = trainer.control.should_training_stop
+        metrics = self._evaluation()
+        trainer.control.should_evaluate = False  # which is left to `evaluate`, and an override may not call that
+        self._agree()
+        if trainer.control.should_training_stop and not stopping:
+            self.stopped_by = compat.early_stoppers(trainer)
+        if (name := compat.best_metric_name(trainer)) is not None:
+            # The best model, the plateau scheduler and save_strategy="best" must see one number everywhere.
+            score = self._ranks.collect(float(metrics[name]) if name in metrics else None)[0]
+            if score is not None:
+                self._lineage.scores[trainer.state.global_step] = score
+                if self._ranks.count > 1:
+                    metrics[name] = score
+        return metrics
 
     def _evaluation(self) -> dict[str, float]:
         return self._history.recorded(self._trainer, self._phase)

@@ -160,7 +160,7 @@ class Weighing:
         return self._model_uses_count is False
 
     def _smoothed_share(self, smoother: Any, outputs: Any, labels: torch.Tensor, shift_labels: bool = False) -> Any:
-        own, total = _labelled(labels, shift_labels), self._total(self._window, shift_labels)
+        own, total = labelled(labels, shift_labels), self._total(self._window, shift_labels)
         share = smoother(outputs, labels, shift_labels=shift_labels) * own / total.to(own.device)
         return torch.where(own > 0, share, 0.0)  # the mean of no labels is NaN
 
@@ -174,6 +174,11 @@ class Weighing:
             return False
         return self._model_drops_count(window.batches[0])
 
+    def adds_up(self, window: Window) -> bool:
+        """Whether each micro-batch's loss is divided by the window's count, so that any cut of it gives one sum."""
+        shares = window.num_items is not None and compat.loss_is_share(self._trainer, window.num_items)
+        return shares and ("labels" not in window.batches[0] or not self.weighs_equally(window))
+
     def weight(self, window: Window, batch: Any) -> torch.Tensor | float:
         """The factor for a mean over `batch`, such that the average over processes is the window's mean."""
         trainer = self._trainer
@@ -183,13 +188,13 @@ class Weighing:
             self._shifts = compat.predicts_next_token(trainer)
         total = self._total(window, self._shifts).clamp(min=1)
         ranks = trainer.accelerator.num_processes if compat.counts_over_ranks(trainer) else 1
-        return _labelled(batch["labels"], self._shifts).to(total.device) * int(ranks) / total
+        return labelled(batch["labels"], self._shifts).to(total.device) * int(ranks) / total
 
     def _total(self, window: Window, shift: bool) -> torch.Tensor:
         """The labels that are predicted. Stock's own count may include a row's first, which is not."""
         if (id(window), shift) not in self._totals:
             trainer = self._trainer
-            total = torch.stack([_labelled(batch["labels"], shift) for batch in window.batches]).sum()
+            total = torch.stack([labelled(batch["labels"], shift) for batch in window.batches]).sum()
             total = total.to(trainer.args.device)
             over_ranks = compat.counts_over_ranks(trainer)
             self._totals[id(window), shift] = trainer.accelerator.gather(total).sum() if over_ranks else total
@@ -203,5 +208,5 @@ class Weighing:
         self._loss_trusted = True
 
 
-def _labelled(labels: torch.Tensor, shift: bool) -> torch.Tensor:
+def labelled(labels: torch.Tensor, shift: bool) -> torch.Tensor:
     return (labels[..., 1:] if shift else labels).ne(-100).sum()

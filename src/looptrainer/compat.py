@@ -3,21 +3,50 @@
 This is the only way into `looptrainer._compat`. It is not part of the public API.
 """
 
+from looptrainer._compat.callbacks import (
+    admit_new_callbacks,
+    callback_states,
+    early_stoppers,
+    fire_late_save,
+    is_jit_handler,
+    listens,
+    restore_callbacks,
+)
 from looptrainer._compat.data import (
-    batches_after,
     fetch_window,
     recount,
     replay_finished_epochs,
     set_epoch,
     start_epoch,
+    without_first_batches,
 )
-from looptrainer._compat.ending import conclude, finish_push, keep_only_best_checkpoint, remove_neftune
+from looptrainer._compat.ending import conclude, finish_push, remove_neftune
 from looptrainer._compat.evaluation_data import first_batches, real_rows
 from looptrainer._compat.features import FEATURES
-from looptrainer._compat.handover import Handover, count_updates, ensure_scheduler, prepare, reason_for_stock_loop
+from looptrainer._compat.handover import (
+    Handover,
+    apply_arguments,
+    count_updates,
+    ensure_scheduler,
+    prepare,
+    reason_for_stock_loop,
+    resumed_batch_size,
+    spans_nodes,
+)
+from looptrainer._compat.loaders import (
+    Anatomy,
+    anatomy,
+    first_batch,
+    forget_position,
+    is_worker_watch,
+    named_parts,
+    position_keeper,
+    skips_in_own_way,
+    starts_afresh,
+)
 from looptrainer._compat.models import (
     can_generate,
-    counters_kept,
+    counters_noted,
     needs_closure,
     predicts_next_token,
     saves_adapter,
@@ -30,8 +59,19 @@ from looptrainer._compat.reporting import (
     count_tokens_before,
     evaluate,
     evaluate_on_start,
+    evaluates_on_start,
     evaluation_routed,
     log_evaluate_save,
+    tokens_seen,
+)
+from looptrainer._compat.saving import (
+    best_metric_name,
+    has_own_rotation,
+    large_files_deferred,
+    rotate_own,
+    rotation_withheld,
+    save_redirected,
+    subclass_best,
 )
 from looptrainer._compat.scaling import (
     backward,
@@ -58,7 +98,12 @@ from looptrainer._compat.step import (
     clip_gradients,
     finish_scaler,
     fire,
+    gradient_is_finite,
+    gradient_norms,
     gradient_sync,
+    is_out_of_memory,
+    optimizer_state,
+    scales_loss,
     step_optimizer,
     step_scheduler,
     sync_fault,

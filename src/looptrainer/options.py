@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 __all__ = ["LoopOptions"]
 
@@ -25,6 +26,10 @@ class LoopOptions:
         sample_steps: Every this many updates, print generated text and append it to `samples.jsonl`.
         sample_prompts: What to generate from. By default, the start of the update's first row.
         sample_tokens: The most tokens to generate for a sample.
+        nonfinite: What a NaN or infinite gradient does. "skip" leaves the update out, and raises after ten
+            in a row; "raise" raises at once; "stock" applies it.
+        split_on_oom: Run a window that ran out of memory again in smaller pieces. For one process.
+        background_save: Write a checkpoint's large files while training goes on.
     """
 
     max_seconds: float | None = None
@@ -37,14 +42,18 @@ class LoopOptions:
     sample_steps: int | None = None
     sample_prompts: Sequence[str] = ()
     sample_tokens: int = 32
+    nonfinite: Literal["skip", "raise", "stock"] = "skip"
+    split_on_oom: bool = False
+    background_save: bool = False
 
     def __post_init__(self) -> None:
         for name in ("epoch_length", "max_eval_batches", "sample_steps", "sample_tokens"):
             value = getattr(self, name)
             unset = value is None and name != "sample_tokens"
             self._require(name, unset or (type(value) is int and value > 0), "a whole number above 0")
-        for name in ("eval_on_start", "perplexity", "save_trainable_only"):
+        for name in ("eval_on_start", "perplexity", "save_trainable_only", "split_on_oom", "background_save"):
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
+        self._require("nonfinite", self.nonfinite in ("skip", "raise", "stock"), "'skip', 'raise' or 'stock'")
         seconds, path, prompts = self.max_seconds, self.eval_csv, self.sample_prompts
         is_duration = isinstance(seconds, (int, float)) and not isinstance(seconds, bool) and seconds > 0
         self._require("max_seconds", seconds is None or is_duration, "a number above 0")

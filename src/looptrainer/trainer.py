@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
@@ -14,11 +13,14 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from looptrainer import compat
+from looptrainer._checkpoint.choice import choose
 from looptrainer._checkpoint.registry import Stateful
-from looptrainer._crew import Crew, Residents, check_options
+from looptrainer._checkpoint.saver import Saver
+from looptrainer._crew import Crew
 from looptrainer._evaluation.loop import evaluate_set
 from looptrainer._metrics import Reduction
 from looptrainer._objective import HOOKS
+from looptrainer._residents import Residents
 from looptrainer._shadow import shadow
 from looptrainer._subclasses import PHASES, check_subclass, overridden
 from looptrainer.options import LoopOptions
@@ -74,10 +76,8 @@ class LoopTrainer(Trainer):
 
         Sets `run.model`, `run.dataloader` and `run.plan`. An override must call `super()`.
         """
-        check_options(self, self._loop_residents)
-        handover = compat.prepare(self, super()._inner_training_loop, run, self.loop_options.epoch_length)
-        own = overridden(self, LoopTrainer, *PHASES, *HOOKS, "compute_loss")
-        self._loop_crew = Crew(self, run, handover, self._loop_residents, own)
+        own = overridden(self, LoopTrainer, *PHASES, *HOOKS, "compute_loss", "_save_checkpoint")
+        self._loop_crew = Crew(self, run, super()._inner_training_loop, self._loop_residents, own)
 
     def init_state(self, run: Run) -> None:
         """Set the counters in `self.state`, and `run.epoch` and `run.position` to where training begins."""
@@ -89,15 +89,11 @@ class LoopTrainer(Trainer):
         crew = self._crew
         crew.feed.start_epoch()
         compat.fire(self, "on_epoch_begin")
-        for window in crew.feed.deal(self.windows):
+        for window in crew.feed.deal(self.windows, own=crew.overrides("windows")):
             self.run_step(run, window)
             if self.control.should_epoch_stop or self.control.should_training_stop:
                 break
-        crew.feed.epoch_over = not self.control.should_training_stop
-        compat.fire(self, "on_epoch_end")
-        if not crew.reports.out_of_time:  # the resumed run will end this epoch
-            crew.reports.if_due()
-            crew.stop_if_out_of_time()
+        crew.end_epoch()  # on_epoch_end, then whatever is due
 
     def windows(self, run: Run) -> Iterator[Window]:
         """Yield the rest of this epoch, `gradient_accumulation_steps` micro-batches at a time."""
@@ -110,38 +106,30 @@ class LoopTrainer(Trainer):
             ledger.close(self.compute_gradients(run, window))
             if ledger.abandoned:
                 self.zero_gradients(run)
+                crew.abandon()
                 return
-            if crew.overrides("compute_gradients"):
-                crew.passes.average_gradients()
+            crew.before_clipping()
             ledger.grad_norm = self.clip_gradients(run)
             compat.fire(self, "on_pre_optimizer_step")
-            declined = self.optimizer_step(run, window) is False
-            compat.finish_scaler(self)
+            updated = crew.update(window)  # optimizer_step, if the gradients are finite
         compat.fire(self, "on_optimizer_step")
-        ledger.rate = compat.step_scheduler(self, updated=not (declined or self.accelerator.optimizer_step_was_skipped))
+        ledger.rate = compat.step_scheduler(self, updated and not self.accelerator.optimizer_step_was_skipped)
         self.zero_gradients(run)
         self.state.global_step += 1
         self.state.epoch = crew.feed.progress
         compat.fire(self, "on_step_end")
-        crew.after_step(window)
+        crew.after_step(window, updated)
 
     def compute_gradients(self, run: Run, window: Window) -> torch.Tensor:
         """Add the gradient of the window's loss to the parameters' `.grad`, and return that loss.
 
         A second call in the same step replays the window: same inputs, same dropout, nothing counted twice.
         """
-        ledger, passes = self._crew.ledger, self._crew.passes
-        self._crew.recount(window, "compute_gradients", "optimizer_step")
-        losses = []
-        with passes.one_pass(window):
-            for index, batch in enumerate(window.batches):
-                if not ledger.begin(index):
-                    break
-                inputs = copy.copy(batch)  # a step may pop keys, and the window may be run again
-                losses.append(passes.gradients(window, index, inputs))
-                ledger.end(index, inputs)
-        passes.average_gradients()
-        return ledger.total(losses, passes.shared)
+        crew = self._crew
+        crew.recount(window, "compute_gradients", "optimizer_step")
+        losses = crew.accumulate(window)  # training_step for each micro-batch
+        crew.passes.average_gradients()
+        return crew.ledger.total(losses, crew.passes.shared)
 
     def clip_gradients(self, run: Run) -> torch.Tensor | None:
         """Clip to `max_grad_norm`; return the norm before clipping, to be logged as `grad_norm`."""
@@ -161,7 +149,7 @@ class LoopTrainer(Trainer):
     def zero_gradients(self, run: Run) -> None:
         """Clear the gradient of everything that is trained."""
         run.model.zero_grad()
-        self._crew.zero_outside_model()
+        self._crew.trained.zero_outside()
 
     def run_evaluation(self, run: Run) -> dict[str, float]:
         """Evaluate. The best model, a plateau scheduler and a hyperparameter search go by what is returned."""
@@ -169,9 +157,7 @@ class LoopTrainer(Trainer):
 
     def finalize(self, run: Run) -> TrainOutput:
         """Log the totals, load the best model if asked to, and return what `train()` returns."""
-        output = compat.conclude(self, self._crew.handover, self._crew.ledger.start_time)
-        if not self._crew.reports.out_of_time:  # or the checkpoint to go on from would be deleted
-            compat.keep_only_best_checkpoint(self, run)
+        output = self._crew.conclude()
         compat.fire(self, "on_train_end")
         compat.finish_push(self)
         self._loop_clean_up()
@@ -227,10 +213,14 @@ class LoopTrainer(Trainer):
         **kwargs: Any,
     ) -> TrainOutput:
         """As `Trainer.train`. If it raises, the model is left without hooks and the trainer usable."""
+        residents = self._loop_residents
+        if resume_from_checkpoint not in (None, False):
+            resume_from_checkpoint, residents.ended = choose(self, resume_from_checkpoint)
         try:
             return super().train(resume_from_checkpoint, trial, ignore_keys_for_eval, **kwargs)
         finally:
             # Not in the loop itself: auto_find_batch_size enters that again after an error.
+            residents.ended = residents.carried = None
             self._loop_clean_up()
 
     def _inner_training_loop(
@@ -242,23 +232,27 @@ class LoopTrainer(Trainer):
         ignore_keys_for_eval: list[str] | None = None,
     ) -> TrainOutput:
         self._train_batch_size = batch_size or self._train_batch_size
+        if resume_from_checkpoint is not None:
+            self._train_batch_size = compat.resumed_batch_size(self, self._train_batch_size)
         if self._loop_must_be_stock():
             return super()._inner_training_loop(
                 self._train_batch_size, args or self.args, resume_from_checkpoint, trial, ignore_keys_for_eval
             )
-        run = Run(checkpoint=resume_from_checkpoint, trial=trial, ignore_keys_for_eval=ignore_keys_for_eval)
+        checkpoint = None if self._loop_residents.carried else resume_from_checkpoint
+        run = Run(checkpoint=checkpoint, trial=trial, ignore_keys_for_eval=ignore_keys_for_eval)
         try:
             self.prepare(run)
             if self._loop_crew is None:
                 raise RuntimeError(f"{type(self).__name__}.prepare must call super().prepare(run).")
             self.init_state(run)
             with self._crew.training():
-                for epoch in self._crew.feed.epochs():
+                for epoch in self._crew.epochs():
                     if epoch != run.epoch:
                         run.epoch, run.position = epoch, 0
                     self.run_epoch(run)
                     if self.control.should_training_stop:
                         break
+                self._crew.end_training()
                 return self.finalize(run)
         finally:
             self._loop_crew = None
@@ -298,6 +292,15 @@ class LoopTrainer(Trainer):
         with shadow(residents, "evaluating", True):
             stock_loop = partial(super().evaluation_loop, *arguments)
             return evaluate_set(self, residents.metrics, hooks, stock_loop, metric_key_prefix)
+
+    def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
+        stock_save, residents = partial(super()._save_checkpoint, model, trial, *args, **kwargs), self._loop_residents
+        if self._loop_crew is not None:
+            self._loop_crew.saver.write(stock_save, trial)
+        elif compat.reason_for_stock_loop(self) is None:
+            Saver(self, residents.additions, residents.lineage, subclass_saves=False).write(stock_save, trial)
+        else:
+            stock_save()
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         self._loop_residents.additions.check_frozen(self, resume_from_checkpoint)

@@ -11,7 +11,7 @@ from transformers import EarlyStoppingCallback
 
 from tests.harness import stock
 from tests.harness.callbacks import at
-from tests.harness.case import PLAIN_SGD, Case
+from tests.harness.case import PLAIN_SGD, Case, looping
 from tests.harness.differential import compare
 from tests.harness.stock import needs
 from tests.harness.tasks import TASKS, with_lora
@@ -195,13 +195,15 @@ def test_float64_loss():
 
 
 @pytest.mark.parametrize("filtered", [True, False])
-def test_loss_that_is_not_finite(filtered):
+def test_loss_that_is_not_finite_with_stock_s_handling(filtered):
     def spoil_fifth_batch(model):
         calls = iter(range(100))
         model.register_forward_hook(lambda m, a, out: {"loss": out["loss"] + (math.inf if next(calls) == 4 else 0)})
         return model
 
-    outcome = compare(Case(options={"logging_nan_inf_filter": filtered}, wrap=spoil_fifth_batch))
+    outcome = compare(
+        Case(options={"logging_nan_inf_filter": filtered}, wrap=spoil_fifth_batch), looping(nonfinite="stock")
+    )
     assert all(map(math.isfinite, outcome.logged("loss"))) == filtered
 
 

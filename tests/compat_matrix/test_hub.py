@@ -7,8 +7,9 @@ from types import SimpleNamespace
 
 import transformers.trainer
 
+from looptrainer._checkpoint import manifest
 from tests.harness.case import Case
-from tests.harness.differential import compare
+from tests.harness.differential import OUR_FILES, compare
 
 
 class FakeHub:
@@ -19,7 +20,8 @@ class FakeHub:
         return SimpleNamespace(repo_id=f"someone/{name}")
 
     def upload_folder(self, folder_path, commit_message, path_in_repo=None, run_as_future=False, **options):
-        files = sorted(path.name for path in Path(folder_path).iterdir())
+        files = sorted(path.name for path in Path(folder_path).iterdir() if not OUR_FILES.fullmatch(path.name))
+        assert path_in_repo is None or manifest.fault(Path(folder_path)) is None
 
         def upload():
             time.sleep(0.1)  # still running when training ends, unless the loop waits

@@ -71,6 +71,7 @@ def test_callback_state_is_restored_as_on_stock():
     options = {**SAVING, "eval_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
     options |= {
         "restore_callback_states_from_checkpoint": True,
+        "output_dir": str(Path("whole").resolve()),  # or stock loses the best checkpoint in another working folder
         "num_train_epochs": 1,
         "gradient_accumulation_steps": 1,
     }

@@ -94,7 +94,7 @@ def test_a_reused_folder_keeps_no_stale_state():
     case = sgd_case("plain", **SAVING)
     case.train(noting("init_state"))
     case.train(LoopTrainer)
-    assert not list(Path("out").rglob("looptrainer_state*"))
+    assert [step for _, step in resuming(case, 5).train(noting("init_state")).notes.lines] == [5]
 
 
 OTHER = TASKS["causal"].rows(40, seed=7)

@@ -23,3 +23,13 @@ class CrashAt(TrainerCallback):
     def on_step_begin(self, args, state, control, **kwargs):
         if state.global_step == self.step:
             raise Crash
+
+
+def calling(event, step, action):
+    """A callback that calls `action()` at each `event` when `step` updates are done."""
+
+    def handler(self, args, state, control, **kwargs):
+        if state.global_step == step:
+            action()
+
+    return type("Calling", (TrainerCallback,), {event: handler})()

@@ -9,6 +9,7 @@ from unittest import mock
 
 from accelerate.state import AcceleratorState, GradientState
 
+from looptrainer import LoopOptions, LoopTrainer
 from tests.harness import stock
 from tests.harness.tasks import TASKS, Stream, collate
 
@@ -92,6 +93,11 @@ class Case:
             change = -spare if self.batches > size else size - spare
             return self.but(rows=self.rows + change * self.option("per_device_train_batch_size"))
         return self
+
+
+def looping(base=LoopTrainer, **options):
+    """`base` with these loop options."""
+    return type(base.__name__, (base,), {"loop_options": LoopOptions(**options)})
 
 
 @contextlib.contextmanager

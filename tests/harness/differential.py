@@ -18,6 +18,7 @@ from looptrainer import LoopTrainer
 from tests.harness import stock
 from tests.harness.case import isolated
 
+OUR_FILES = re.compile(r"looptrainer_(manifest\.json|state(_\d+)?\.safetensors)")
 TIMINGS = re.compile(r"runtime|per_second|preparation_time|_mem_")
 
 
@@ -107,7 +108,7 @@ def read_folder(folder):
         return path.read_bytes()
 
     files = {str(path.relative_to(folder)): path for path in sorted(Path(folder).rglob("*")) if path.is_file()}
-    contents = {name: read(path) for name, path in files.items()}
+    contents = {name: read(path) for name, path in files.items() if not OUR_FILES.fullmatch(path.name)}
     for name, content in contents.items():
         if name.endswith("adapter_config.json"):
             content["target_modules"].sort()  # a set

@@ -18,19 +18,34 @@ def on_ranks(count, function):
     return [function(0)] if count == 1 else on_two_ranks(function)
 
 
-def on_two_ranks(function):
+def join(rank, folder, nodes=1):
+    """Make this process one of two, which meet in `folder`."""
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2")
+    os.environ.update(LOCAL_RANK=str(rank if nodes == 1 else 0), LOCAL_WORLD_SIZE=str(2 // nodes))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", ACCELERATE_TORCH_DEVICE="cpu")
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    case.DEFAULTS.update(ddp_backend="gloo", ddp_find_unused_parameters=False)
+    torch.distributed.init_process_group(
+        "gloo", f"file://{folder}/store", rank=rank, world_size=2, timeout=datetime.timedelta(seconds=60)
+    )
+
+
+def forked(function, *args):
+    """The exit code of a process that calls `function`; minus the signal's number if one ended it."""
+    process = multiprocessing.get_context("fork").Process(target=function, args=args)
+    process.start()
+    process.join(120)
+    process.kill()
+    return process.exitcode
+
+
+def on_two_ranks(function, nodes=1):
     """Call `function(rank)` in two forked processes and return both results."""
     folder = Path(tempfile.mkdtemp(dir=Path.cwd()))
 
     def work(rank):
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", ACCELERATE_TORCH_DEVICE="cpu")
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-        case.DEFAULTS.update(ddp_backend="gloo", ddp_find_unused_parameters=False)
         try:
-            torch.distributed.init_process_group(
-                "gloo", f"file://{folder}/store", rank=rank, world_size=2, timeout=datetime.timedelta(seconds=60)
-            )
+            join(rank, folder, nodes)
             result = True, function(rank)
             torch.distributed.barrier()
         except BaseException:

@@ -1,1 +1,1 @@
-"""What looptrainer adds to stock's checkpoints."""
+"""Checkpoints: saving them whole, choosing one to resume, and what looptrainer adds to stock's files."""

@@ -22,6 +22,10 @@ FORMAT = "1"
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
+class Unsavable(TypeError):
+    pass
+
+
 def encode(value: Any, tensors: list[torch.Tensor], place: str) -> Any:
     """The JSON form of `value`, its arrays appended to `tensors`. `place` names it in an error."""
 
@@ -30,6 +34,8 @@ def encode(value: Any, tensors: list[torch.Tensor], place: str) -> Any:
         return str(len(tensors) - 1)
 
     def each(items: Any) -> list[Any]:
+        if all(type(item) is int for item in items):  # a generator's state or a sampler's order: long
+            return list(items)
         return [encode(item, tensors, f"{place}[{index}]") for index, item in enumerate(items)]
 
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
@@ -52,10 +58,18 @@ def encode(value: Any, tensors: list[torch.Tensor], place: str) -> Any:
         return {"deque": [each(value), value.maxlen]}
     if type(value) is bytes:
         return {"bytes": value.hex()}
-    raise TypeError(
+    raise Unsavable(
         f"{place} is a {type(value).__name__}, which can't be saved without pickle. State may hold dense tensors, "
         "NumPy arrays, numbers, text, bytes and None, in dicts, lists, tuples, sets and deques."
     )
+
+
+def can_encode(value: Any) -> bool:
+    try:
+        encode(value, [], "")
+    except Unsavable:
+        return False
+    return True
 
 
 def _decode(node: Any, file: Any, device: torch.device) -> Any:

@@ -53,17 +53,15 @@ def start_epoch(trainer: Any, run: Run, handover: Handover) -> int:
     return int(run.plan.max_steps * trainer.args.gradient_accumulation_steps)
 
 
-def batches_after(trainer: Any, dataloader: Any, epoch: int, skip: int) -> Iterator[Any]:
-    """One pass over the data, less its first `skip` micro-batches."""
-    if skip:
-        if FEATURES.resumed_dataloader:
-            dataloader = trainer.get_resumed_dataloader(dataloader, skip)
-        else:
-            # Looked up now, on that module, because other libraries replace it there.
-            dataloader = vars(transformers.trainer)["skip_first_batches"](dataloader, skip)
-        set_epoch(dataloader, epoch)  # the new dataloader may believe that it is in epoch 0
-    batches: Iterator[Any] = iter(dataloader)
-    return batches
+def without_first_batches(trainer: Any, dataloader: Any, epoch: int, skip: int) -> Any:
+    """A dataloader for one pass over the data, less its first `skip` micro-batches."""
+    if FEATURES.resumed_dataloader:
+        dataloader = trainer.get_resumed_dataloader(dataloader, skip)
+    else:
+        # Looked up now, on that module, because other libraries replace it there.
+        dataloader = vars(transformers.trainer)["skip_first_batches"](dataloader, skip)
+    set_epoch(dataloader, epoch)  # the new dataloader may believe that it is in epoch 0
+    return dataloader
 
 
 def fetch_window(trainer: Any, batches: Iterator[Any], size: int) -> Window:

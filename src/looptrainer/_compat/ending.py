@@ -1,28 +1,31 @@
-"""The end of a run: totals, the best model, spare checkpoints and hooks."""
+"""The end of a run: totals, the best model and hooks."""
 
 from __future__ import annotations
 
-import os
-import shutil
+import math
 from importlib import import_module
 from typing import Any
 
-from transformers import trainer_utils
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from looptrainer._compat.features import FEATURES
 from looptrainer._compat.handover import Handover
-from looptrainer.run import Run
 
 
-def conclude(trainer: Any, handover: Handover, start_time: float) -> TrainOutput:
-    """Log the run's totals and load the best model, in this release's order."""
+def conclude(
+    trainer: Any, handover: Handover, start_time: float, steps: int | None, more: dict[str, int]
+) -> TrainOutput:
+    """Log the run's totals, `more` among them, and load the best model, in this release's order.
+
+    `steps` is the number of updates that the summed loss belongs to, if it is not stock's.
+    """
     if not FEATURES.no_past_index:
         vars(trainer).pop("_past", None)
     if not FEATURES.phased_loop:
         _load_best_model(trainer)
         trainer.is_in_train = False
-    output = _totals(trainer, handover, start_time)
+    output = _totals(trainer, handover, start_time, steps)
+    output.metrics.update(more)
 
     def train() -> None:  # the tracker takes the stage from the name of its caller
         trainer._memory_tracker.stop_and_update_metrics(output.metrics)
@@ -41,7 +44,7 @@ def _load_best_model(trainer: Any) -> None:
         trainer._load_best_model()
 
 
-def _totals(trainer: Any, handover: Handover, start_time: float) -> TrainOutput:
+def _totals(trainer: Any, handover: Handover, start_time: float, counted: int | None) -> TrainOutput:
     state = trainer.state
     if FEATURES.totals_exclude_resumed_steps:
         steps = timed_steps = state.global_step - handover.first_step
@@ -51,22 +54,12 @@ def _totals(trainer: Any, handover: Handover, start_time: float) -> TrainOutput:
     tokens = {} if handover.tokens is None else {"num_tokens": handover.tokens}
     metrics = speed_metrics("train", start_time, num_samples=samples, num_steps=timed_steps, **tokens)
     trainer._total_loss_scalar += trainer._tr_loss.item()
-    loss = trainer._total_loss_scalar / (steps or 0.001)  # stock's figure for a run with no update
+    if counted is None:
+        loss = trainer._total_loss_scalar / (steps or 0.001)  # stock's figure for a run with no update
+    else:
+        loss = trainer._total_loss_scalar / counted if counted else math.nan
     trainer.store_flos()
     return TrainOutput(state.global_step, loss, {**metrics, "total_flos": state.total_flos, "train_loss": loss})
-
-
-def keep_only_best_checkpoint(trainer: Any, run: Run) -> None:
-    """With `save_total_limit=1` the newest was kept beside the best, for resuming; now it can go."""
-    best = trainer.state.best_model_checkpoint
-    # If the best one is gone, what is left is all that the user has.
-    if trainer.args.save_total_limit != 1 or not trainer.args.should_save or best is None or not os.path.isdir(best):
-        return
-    folder = trainer._get_output_dir(run.trial)
-    sort = trainer_utils.sort_checkpoints if FEATURES.sort_checkpoints_function else trainer._sorted_checkpoints
-    for checkpoint in sort(output_dir=folder):
-        if not os.path.samefile(checkpoint, best):
-            shutil.rmtree(checkpoint, ignore_errors=True)
 
 
 def finish_push(trainer: Any) -> None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 import math
+import os
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import transformers
 from transformers import Trainer
@@ -21,6 +22,9 @@ from looptrainer._shadow import shadow
 from looptrainer.run import Plan, Run
 
 _WATCHED = ("set_initial_training_values", "_init_training_state", "num_tokens")
+_DECLARED: WeakKeyDictionary[Any, list[dict[str, Any]]] = WeakKeyDictionary()
+
+Measure = Callable[[Any], Plan | None]
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Handover:
         start: The epoch, and the micro-batch within it, to begin at.
         first_step: `global_step` before the first update.
         samples, tokens: The totals behind the run's speed figures.
-        seconds: How long the set-up took.
+        declared: The optimizer's settings for each group, as they were before any state was loaded.
     """
 
     dataloader: Any
@@ -42,7 +46,7 @@ class Handover:
     first_step: int
     samples: float
     tokens: float | None
-    seconds: float
+    declared: list[dict[str, Any]]
 
 
 class _Prepared(BaseException):
@@ -89,23 +93,25 @@ def reason_for_stock_loop(trainer: Any) -> str | None:
     return next((f"{name} needs code in stock's loop" for name, in_use in back_ends.items() if in_use), None)
 
 
-def prepare(trainer: Any, stock_loop: Callable[..., Any], run: Run, epoch_length: int | None) -> Handover:
+def prepare(trainer: Any, stock_loop: Callable[..., Any], run: Run, measure: Measure, replans: bool) -> Handover:
     """Run the installed `_inner_training_loop` as far as `on_train_begin`, and fill in `run`.
 
     Wrapping the model, building the optimizer and loading their state differ in every release and
     back end, so stock does them. Its first callback event marks the end of that work: the handler is
     made to raise there, before any callback hears of it. Should a release ever get to an epoch or a
     step without that event, a tripwire stops it before a weight changes.
+
+    `measure` is shown the dataloader. If `replans`, it may return a plan to take the place of stock's.
     """
-    started = time.monotonic()
+    epoch_length = trainer.loop_options.epoch_length
     stock_counts = FEATURES.updates_rounded_up and epoch_length is None
-    args = trainer.args if stock_counts else copy.copy(trainer.args)
+    args = trainer.args if stock_counts and not replans else copy.copy(trainer.args)
     fixed_batches = epoch_length and epoch_length * args.gradient_accumulation_steps
     if fixed_batches:
         args.max_steps = count_updates(args, fixed_batches).max_steps
     calls: dict[str, tuple[tuple[Any, ...], Any]] = {}
     try:
-        with _intercepted(trainer, args, calls):
+        with _intercepted(trainer, args, calls, measure):
             stock_loop(
                 batch_size=trainer._train_batch_size,
                 args=args,
@@ -121,17 +127,52 @@ def prepare(trainer: Any, stock_loop: Callable[..., Any], run: Run, epoch_length
     run.model = trainer.model_wrapped
     run.dataloader = (trainer.callback_handler if FEATURES.callbacks_wired else trainer.state).train_dataloader
     samples: float
-    if fixed_batches:
-        run.plan = count_updates(trainer.args, fixed_batches)
+    own_plan = count_updates(trainer.args, fixed_batches) if fixed_batches else calls["measure"][1]
+    if own_plan is not None:
+        run.plan = own_plan
         samples = _samples_in(trainer, run.plan.max_steps)
     else:
         run.plan, samples = _read_plan(trainer, run.dataloader, calls)
     length = run.plan.batches_per_epoch or run.plan.max_steps * args.gradient_accumulation_steps
     start = _start(trainer, run.plan)
-    if FEATURES.phased_loop and stock_counts:
+    if FEATURES.phased_loop and stock_counts and own_plan is None:
         length, start = calls["set_initial_training_values"][1][5], calls["_init_training_state"][1]
     step, tokens = trainer.state.global_step, _tokens(trainer, calls)
-    return Handover(run.dataloader, length, start, step, samples, tokens, time.monotonic() - started)
+    return Handover(run.dataloader, length, start, step, samples, tokens, _declared(trainer.optimizer))
+
+
+def _declared(optimizer: Any) -> list[dict[str, Any]]:
+    """As first seen, since a second `train()` finds them changed by the first."""
+    inner = getattr(optimizer, "optimizer", optimizer)
+    while hasattr(inner, "gradient_state"):  # accelerate may wrap it once per run
+        inner = inner.optimizer
+    if inner not in _DECLARED:
+        groups = [{**group, "lr": group.get("initial_lr", group.get("lr"))} for group in inner.param_groups]
+        _DECLARED[inner] = [{key: value for key, value in group.items() if _is_setting(value)} for group in groups]
+    return _DECLARED[inner]
+
+
+def _is_setting(value: Any) -> bool:
+    return type(value) in (int, float) or (type(value) is tuple and all(map(_is_setting, value)))
+
+
+def resumed_batch_size(trainer: Any, given: int) -> int:
+    """From 4.36 to 5.1 `train()` takes the checkpoint's, whatever the arguments say."""
+    return given if trainer.args.auto_find_batch_size else int(trainer.args.train_batch_size)
+
+
+def apply_arguments(trainer: Any) -> None:
+    """Stock leaves a resumed state with the intervals and the batch size of the run that saved it."""
+    state = trainer.state
+    for name in ("logging_steps", "eval_steps", "save_steps"):
+        if (interval := getattr(trainer.args, name)) is not None:
+            setattr(state, name, math.ceil(interval * state.max_steps) if interval < 1 else interval)
+    if hasattr(state, "train_batch_size"):  # from 4.36
+        state.train_batch_size = trainer._train_batch_size
+
+
+def spans_nodes(args: Any) -> bool:
+    return bool(int(os.environ.get("LOCAL_WORLD_SIZE", args.world_size)) < args.world_size)
 
 
 def _leave(*args: Any, **kwargs: Any) -> NoReturn:
@@ -146,7 +187,7 @@ def _trip(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 @contextmanager
-def _intercepted(trainer: Any, args: Any, calls: dict[str, Any]) -> Iterator[None]:
+def _intercepted(trainer: Any, args: Any, calls: dict[str, Any], measure: Measure) -> Iterator[None]:
     get_dataloader, load_optimizer = trainer.get_train_dataloader, trainer._load_optimizer_and_scheduler
 
     def recording(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -158,15 +199,20 @@ def _intercepted(trainer: Any, args: Any, calls: dict[str, Any]) -> Iterator[Non
         return call
 
     def get_dataloader_and_count() -> Any:
-        # Stock rounds the updates of an epoch down. Naming max_steps in its copy of the
-        # arguments gets our count to the scheduler and to intervals given as ratios.
+        # Naming max_steps in stock's copy of the arguments gets our count to the scheduler
+        # and to intervals given as ratios.
         dataloader = get_dataloader()
-        if args.max_steps <= 0 and has_length(dataloader) and len(dataloader) % args.gradient_accumulation_steps:
-            args.max_steps = count_updates(trainer.args, len(dataloader)).max_steps
+        plan = recording("measure", measure)(dataloader)
+        rounds_down = not FEATURES.updates_rounded_up and args.max_steps <= 0 and has_length(dataloader)
+        if plan is None and rounds_down and len(dataloader) % args.gradient_accumulation_steps:
+            plan = count_updates(trainer.args, len(dataloader))
+        if plan is not None:
+            args.max_steps = plan.max_steps
         return dataloader
 
     def load_with_scheduler(checkpoint: str | None) -> None:
         ensure_scheduler(trainer)
+        _declared(trainer.optimizer)
         load_optimizer(checkpoint)
 
     with ExitStack() as stack:
@@ -174,8 +220,7 @@ def _intercepted(trainer: Any, args: Any, calls: dict[str, Any]) -> Iterator[Non
         stack.enter_context(shadow(trainer.callback_handler, "on_epoch_begin", _trip))
         stack.enter_context(shadow(trainer.callback_handler, "on_step_begin", _trip))
         stack.enter_context(shadow(trainer, "_load_optimizer_and_scheduler", load_with_scheduler))
-        if not FEATURES.updates_rounded_up:
-            stack.enter_context(shadow(trainer, "get_train_dataloader", get_dataloader_and_count))
+        stack.enter_context(shadow(trainer, "get_train_dataloader", get_dataloader_and_count))
         for name in _WATCHED:
             if hasattr(trainer, name):
                 stack.enter_context(shadow(trainer, name, recording(name, getattr(trainer, name))))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -55,21 +54,20 @@ def needs_closure(optimizer: Any) -> bool:
     return closure is not None and closure.default is inspect.Parameter.empty
 
 
-@contextmanager
-def counters_kept(trainer: Any) -> Iterator[None]:
-    """Undo what TRL's trainers count in a pass: its steps, its tokens and its buffered metrics."""
+def counters_noted(trainer: Any) -> Callable[[], None]:
+    """A function that undoes what TRL's trainers count from now on: steps, tokens and buffered metrics."""
     if not any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__):
-        yield
-        return
+        return lambda: None
     attributes = vars(trainer)
     counters = {name: attributes[name] for name in _TRL_COUNTERS if name in attributes}
     metrics = attributes.get("_metrics", {})
     buffers = [metrics, *(value for value in metrics.values() if isinstance(value, dict))]  # by mode, in later TRL
     saved = [{name: list(old) if isinstance(old, list) else old for name, old in buffer.items()} for buffer in buffers]
-    try:
-        yield
-    finally:
+
+    def undo() -> None:
         attributes.update(counters)
         for buffer, contents in zip(buffers, saved, strict=True):
             buffer.clear()
             buffer.update(contents)
+
+    return undo

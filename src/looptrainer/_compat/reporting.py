@@ -39,6 +39,10 @@ def count_tokens_before(trainer: Any, inputs: Any, warn: Callable[[str], None]) 
     trainer.state.num_input_tokens_seen += int(trainer.accelerator.gather(count).sum())
 
 
+def tokens_seen(state: Any) -> dict[str, int]:
+    return {"num_input_tokens_seen": state.num_input_tokens_seen} if FEATURES.token_count else {}
+
+
 def count_tokens_after(trainer: Any, inputs: Any) -> None:
     if FEATURES.token_count_helper:
         trainer._track_num_input_tokens(inputs)
@@ -55,12 +59,15 @@ def log_evaluate_save(trainer: Any, run: Run, grad_norm: Any, rate: float | None
     trainer._maybe_log_save_evaluate(*arguments, **({"learning_rate": rate} if FEATURES.logs_given_rate else {}))
 
 
-def evaluate_on_start(trainer: Any, run: Run, wanted: bool, phase: Callable[[], Metrics]) -> None:
-    """Evaluate once if `wanted`, or if stock's own argument says so."""
-    if FEATURES.eval_on_start and (wanted or trainer.args.eval_on_start):
+def evaluates_on_start(trainer: Any) -> bool:
+    return bool(trainer.loop_options.eval_on_start or (FEATURES.eval_on_start and trainer.args.eval_on_start))
+
+
+def evaluate_on_start(trainer: Any, run: Run, phase: Callable[[], Metrics]) -> None:
+    if FEATURES.eval_on_start and evaluates_on_start(trainer):
         with evaluation_routed(trainer, run, phase):
             trainer._evaluate(run.trial, run.ignore_keys_for_eval, skip_scheduler=True)
-    elif wanted:
+    elif evaluates_on_start(trainer):
         phase()
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
 import torch
+from accelerate.utils.memory import should_reduce_batch_size
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from transformers import optimization
 
@@ -73,6 +75,44 @@ def clip_gradients(trainer: Any, model: Any, unscale: bool) -> Any:
     with _mixed_tensors(trainer, "4.53"):
         norm = trainer.accelerator.clip_grad_norm_(model.parameters(), trainer.args.max_grad_norm)
     return model.get_global_grad_norm() if trainer.is_deepspeed_enabled else norm
+
+
+def _values(gradient: Any) -> torch.Tensor:
+    """This process's own, dense."""
+    if type(gradient) is not torch.Tensor and hasattr(gradient, "to_local"):  # sharded, from torch 2.1
+        gradient = gradient.to_local()
+    values: torch.Tensor = gradient._values() if gradient.is_sparse else gradient
+    return values
+
+
+def gradient_norms(parameters: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
+    """One per parameter, with no read from the device."""
+    gradients = [torch.zeros((), device=p.device) if p.grad is None else _values(p.grad) for p in parameters]
+    if not gradients:
+        return torch.zeros(0, device=device)
+    norms = torch._foreach_norm(gradients)
+    if len({norm.device for norm in norms}) > 1:
+        norms = tuple(norm.to(device) for norm in norms)
+    return torch.stack(norms).to(device, torch.float32)
+
+
+def gradient_is_finite(parameter: torch.Tensor) -> bool:
+    return parameter.grad is None or bool(_values(parameter.grad).isfinite().all())
+
+
+def scales_loss(trainer: Any) -> bool:
+    scaler = trainer.accelerator.scaler
+    return scaler is not None and bool(scaler.is_enabled())
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """As `auto_find_batch_size` tells it."""
+    return bool(should_reduce_batch_size(error))
+
+
+def optimizer_state(trainer: Any) -> dict[Any, Any]:
+    state: dict[Any, Any] = getattr(trainer.optimizer, "state", {})
+    return state
 
 
 def step_optimizer(trainer: Any, closure: Any) -> None:

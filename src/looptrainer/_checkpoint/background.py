@@ -1,0 +1,55 @@
+"""Copies of the weights and the optimizer's state, for a thread to write while training goes on."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from looptrainer._modules import leaves
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    dense = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized)
+    return dense and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+
+
+class Copies:
+    """One copy in main memory, used again for each save: filling new pages takes longer than copying does."""
+
+    def __init__(self) -> None:
+        self._in_use: list[torch.Tensor] = []
+        self._spare: dict[int, list[torch.Tensor]] = defaultdict(list)
+
+    def recycle(self) -> None:
+        """The last copy has been written."""
+        self._spare.clear()
+        while self._in_use:
+            buffer = self._in_use.pop()
+            self._spare[len(buffer)].append(buffer)
+
+    def take(self, state: Any) -> Any:
+        """A copy in which tied weights are still tied, or `None` if `state` has tensors of a special kind."""
+        tensors = [leaf for leaf in leaves(state) if isinstance(leaf, torch.Tensor)]
+        if not all(map(_is_plain, tensors)):
+            return None
+        buffers: dict[tuple[torch.device, int], torch.Tensor] = {}
+        copies: dict[int, Any] = {}
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            key = tensor.device, storage.data_ptr()
+            if key not in buffers:
+                raw = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+                buffers[key] = self._buffer(len(raw)).copy_(raw)
+            view = torch.empty(0, dtype=tensor.dtype, device="cpu")
+            copies[id(tensor)] = view.set_(
+                buffers[key].untyped_storage(), int(tensor.storage_offset()), tensor.shape, tensor.stride()
+            )
+        return copy.deepcopy(state, copies)
+
+    def _buffer(self, size: int) -> torch.Tensor:
+        spare = self._spare[size]
+        self._in_use.append(spare.pop() if spare else torch.empty(size, dtype=torch.uint8, device="cpu"))
+        return self._in_use[-1]

@@ -1,0 +1,79 @@
+"""The checkpoints that a run has saved, those before a resume included, and which of them is the best."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from looptrainer import compat
+from looptrainer._checkpoint import catalog, manifest
+from looptrainer._notices import logger
+
+
+class Lineage:
+    """Stock's `best_metric` and `best_global_step` go by all evaluations; `best_model_checkpoint` by those saved.
+
+    Attributes:
+        runs: The run's number in each folder that it has saved to.
+        saved: The path for each step that was saved.
+        scores: `metric_for_best_model` for each step that was evaluated.
+    """
+
+    def __init__(self) -> None:
+        self.runs: dict[Path, int] = {}
+        self.saved: dict[int, str] = {}
+        self.scores: dict[int, float] = {}
+
+    def inherit(self, trainer: Any, checkpoint: str, scores: Mapping[str, Mapping[int, float]]) -> None:
+        """Take over from the run that saved `checkpoint`, wherever its folder is now."""
+        path, state = Path(checkpoint), trainer.state
+        entries = catalog.in_order(path.parent)
+        last = next((entry for entry in entries if entry.path.name == path.name), None)
+        for entry in catalog.ancestry(entries, last) if last else ():
+            self.saved[entry.step] = os.path.join(os.path.dirname(os.path.normpath(checkpoint)), entry.path.name)
+        if last and last.manifest:
+            self.runs[path.parent.resolve()] = last.manifest.run
+        stored = manifest.read_json(path / manifest.STATE) or {}
+        best = stored.get("best_model_checkpoint")
+        if best and (step := catalog.step_of(best)) is not None:
+            beside = self.saved.get(step)
+            if os.path.isdir(best) and (beside is None or os.path.samefile(best, beside)):
+                self.saved[step] = best
+        if (name := compat.best_metric_name(trainer)) is not None:
+            logged = {entry["step"]: entry[name] for entry in state.log_history if name in entry and entry.get("step")}
+            self.scores = dict(scores.get(name, logged))
+            if best and (step := catalog.step_of(best)) is not None and state.best_metric is not None:
+                self.scores.setdefault(step, state.best_metric)
+            state.best_model_checkpoint = best
+            self.name_best(trainer)
+
+    def state(self, trainer: Any) -> dict[str, dict[int, float]]:
+        name = compat.best_metric_name(trainer)
+        return {} if name is None else {name: dict(self.scores)}
+
+    def name_best(self, trainer: Any, saving: int | None = None) -> None:
+        """Set `best_model_checkpoint`. The checkpoint for step `saving` is not in its place yet."""
+        if compat.best_metric_name(trainer) is not None:
+            present = {step: path for step, path in self.saved.items() if step == saving or os.path.isdir(path)}
+            trainer.state.best_model_checkpoint = next(iter(self._ranked(trainer, present)), None)
+
+    def best_whole(self, trainer: Any) -> str | None:
+        """The best checkpoint that can be loaded."""
+        for path in self._ranked(trainer, self.saved):
+            fault = manifest.fault(Path(path)) if os.path.isdir(path) else "it is gone"
+            if fault is None:
+                return path
+            if path == trainer.state.best_model_checkpoint:
+                logger.warning(f"The best checkpoint, {path}, can't be used: {fault}. The next best takes its place.")
+        return None
+
+    def _ranked(self, trainer: Any, paths: Mapping[int, str]) -> list[str]:
+        sign = -1 if trainer.args.greater_is_better else 1
+        steps = [step for step in paths if not math.isnan(self.scores.get(step, math.nan))]
+        steps.sort(key=lambda step: (sign * self.scores[step], step))
+        favourite = compat.subclass_best(trainer)
+        chosen = catalog.step_of(favourite) if favourite else None
+        return [paths[step] for step in (chosen, *steps) if step in paths]

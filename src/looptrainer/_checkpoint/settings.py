@@ -1,0 +1,37 @@
+"""Let a resumed run's optimizer settings and schedule win over those that stock loads from the checkpoint."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.optim.lr_scheduler import LambdaLR
+
+Groups = list[dict[str, Any]]
+
+
+def scheduled_rates(scheduler: Any) -> list[float] | None:
+    """What the schedule gives for the next update, if it is a function of the step alone."""
+    if not isinstance(scheduler, LambdaLR):
+        return None
+    pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+    return [float(base * factor(scheduler.last_epoch)) for base, factor in pairs]
+
+
+def apply_changes(trainer: Any, declared: Groups, saved: dict[str, Any]) -> None:
+    """Only what the user declared differently is touched: a callback or scheduler may have changed the rest."""
+    groups, scheduler = trainer.optimizer.param_groups, trainer.lr_scheduler
+    if not len(groups) == len(declared) == len(saved["declared"]):
+        return
+    for index, (group, new, old) in enumerate(zip(groups, declared, saved["declared"], strict=True)):
+        changed = {key: value for key, value in new.items() if key in old and old[key] != value}
+        if (rate := changed.pop("lr", None)) is not None:
+            group["lr"] = group["lr"] / old["lr"] * rate if old["lr"] else rate
+            if "base_lrs" in vars(scheduler):
+                scheduler.base_lrs[index] = rate
+        group.update(changed)
+    rates = scheduled_rates(scheduler)
+    if rates is not None and rates != saved["rates"]:
+        for group, rate in zip(groups, rates, strict=True):
+            group["lr"] = rate
+    if (rates != saved["rates"] or declared != saved["declared"]) and "_last_lr" in vars(scheduler):
+        scheduler._last_lr = [group["lr"] for group in groups]

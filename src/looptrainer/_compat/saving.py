@@ -1,0 +1,147 @@
+"""The points at which stock's `_save_checkpoint` is steered."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from transformers import PreTrainedModel, Trainer
+
+from looptrainer._compat.features import FEATURES
+from looptrainer._compat.models import saves_adapter, uncompiled
+from looptrainer._shadow import shadow
+
+Job = Callable[[Path], None]
+
+
+def _class_overrides(trainer: Any, *names: str) -> bool:
+    return any(getattr(type(trainer), name, None) is not getattr(Trainer, name, None) for name in names)
+
+
+@contextmanager
+def save_redirected(trainer: Any, run_dir: str | None, before_state: Callable[[], None]) -> Iterator[None]:
+    """Have stock write into `run_dir`, call `before_state` just before it writes its state, and rotate nothing."""
+    write_state = trainer.state.save_to_json
+    with ExitStack() as stack:
+
+        def write_repaired_state(path: str) -> None:
+            before_state()
+            write_state(path)
+            # No sooner, as the arguments are saved too. From 5.2 this is the only way to stop the rotation.
+            stack.enter_context(shadow(trainer.args, "save_total_limit", None))
+
+        stack.enter_context(shadow(trainer.state, "save_to_json", write_repaired_state))
+        if run_dir is not None:
+            stack.enter_context(shadow(trainer, "_get_output_dir", lambda trial: run_dir))
+        yield
+
+
+def rotation_withheld(trainer: Any) -> AbstractContextManager[None]:
+    """For a subclass that calls the method itself. Unneeded from 5.2."""
+    if FEATURES.sort_checkpoints_function:
+        return nullcontext()
+    return shadow(trainer, "_rotate_checkpoints", lambda *args, **kwargs: None)
+
+
+def has_own_rotation(trainer: Any) -> bool:
+    return not FEATURES.sort_checkpoints_function and _class_overrides(
+        trainer, "_rotate_checkpoints", "_sorted_checkpoints"
+    )
+
+
+def rotate_own(trainer: Any, run_dir: str) -> None:
+    trainer._rotate_checkpoints(use_mtime=True, output_dir=run_dir)
+
+
+def best_metric_name(trainer: Any) -> str | None:
+    name: str | None = trainer.args.metric_for_best_model
+    return name if name is None or name.startswith("eval_") else f"eval_{name}"
+
+
+def subclass_best(trainer: Any) -> str | None:
+    """The checkpoint that a subclass with its own idea of the best has named."""
+    if not _class_overrides(trainer, "_determine_best_metric"):
+        return None
+    step = getattr(trainer.state, "best_global_step", None)  # from 4.50
+    best: str | None = f"checkpoint-{step}" if step else trainer.state.best_model_checkpoint
+    return best
+
+
+@contextmanager
+def large_files_deferred(trainer: Any, folder: Path, take: Callable[[Any], Any], jobs: list[Job]) -> Iterator[None]:
+    """Have stock write all but the weights and the optimizer's state, and add jobs that write copies of those.
+
+    What a subclass saves in its own way is not put off: its code might read the live model.
+    """
+    with ExitStack() as stack:
+        if trainer.args.should_save and not _class_overrides(trainer, "_save", "save_model"):
+            stack.enter_context(_weights_deferred(trainer, take, jobs))
+        if trainer.args.should_save and not _class_overrides(trainer, "_save_optimizer_and_scheduler"):
+            stack.enter_context(_optimizer_deferred(trainer, folder, take, jobs))
+        yield
+
+
+def _weights_deferred(trainer: Any, take: Callable[[Any], Any], jobs: list[Job]) -> AbstractContextManager[None]:
+    model = uncompiled(trainer.model)
+    # An adapter is small, and a quantizer, an offloaded model or a wrapper reads the live weights.
+    if (
+        saves_adapter(model)
+        or getattr(model, "is_quantized", False)
+        or hasattr(model, "_hf_hook")
+        or hasattr(model, "module")
+    ):
+        return nullcontext()
+    if not isinstance(model, PreTrainedModel):
+        return _module_deferred(trainer, take, jobs)
+    save = model.save_pretrained
+
+    def save_later(directory: str, state_dict: Any = None, **options: Any) -> None:
+        copied = take(model.state_dict() if state_dict is None else state_dict)
+        if copied is None:
+            save(directory, state_dict=state_dict, **options)
+        else:
+            jobs.append(lambda folder: save(str(folder), state_dict=copied, **options))
+
+    return shadow(model, "save_pretrained", save_later)
+
+
+@contextmanager
+def _module_deferred(trainer: Any, take: Callable[[Any], Any], jobs: list[Job]) -> Iterator[None]:
+    """Stock writes a plain module's file itself, so it is given nothing to write, which shows the file's name."""
+    save = trainer._save
+
+    def save_later(output_dir: str, state_dict: Any = None) -> None:
+        if state_dict is None and trainer.loop_options.save_trainable_only:
+            return save(output_dir)  # type: ignore[no-any-return]
+        copied = take(trainer.model.state_dict() if state_dict is None else state_dict)
+        save(output_dir, state_dict=state_dict if copied is None else {})
+        if copied is None:
+            return None
+        name = "model.safetensors" if Path(output_dir, "model.safetensors").exists() else "pytorch_model.bin"
+        metadata = None
+        if name.endswith(".safetensors"):
+            with safetensors.safe_open(os.path.join(output_dir, name), framework="pt") as file:
+                metadata = file.metadata()
+            jobs.append(lambda folder: safetensors.torch.save_file(copied, str(folder / name), metadata=metadata))
+        else:
+            jobs.append(lambda folder: torch.save(copied, folder / name))
+        return Path(output_dir, name).unlink()
+
+    with shadow(trainer, "_save", save_later):
+        yield
+
+
+@contextmanager
+def _optimizer_deferred(trainer: Any, folder: Path, take: Callable[[Any], Any], jobs: list[Job]) -> Iterator[None]:
+    saves = not getattr(trainer.args, "save_only_model", False)  # from 4.36
+    copied = take(trainer.optimizer.state_dict()) if saves else None
+    with nullcontext() if copied is None else shadow(trainer.optimizer, "state_dict", dict):
+        yield
+    if copied is not None:
+        (folder / "optimizer.pt").unlink()
+        jobs.append(lambda folder: torch.save(copied, folder / "optimizer.pt"))

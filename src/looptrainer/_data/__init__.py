@@ -1,0 +1,1 @@
+"""The way from the dataloader to the windows, and back to the same place after a resume."""

@@ -1,0 +1,146 @@
+"""Where in the data a run is, and where that is once the batch size or the number of processes has changed."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer_utils import has_length
+
+from looptrainer import compat
+from looptrainer._checkpoint import manifest
+from looptrainer._notices import Notices
+from looptrainer._ranks import Ranks
+from looptrainer.run import Plan
+
+
+@dataclass(frozen=True)
+class Place:
+    """Attributes:
+    length: The most micro-batches that the epoch may have.
+    over: The epoch gets no further window.
+    closed: Its `on_epoch_end` has been fired.
+    replaced: An override has replaced the data.
+    shape: Rows in a micro-batch of all processes, processes, and micro-batches in a window.
+    extra_steps: Updates that the run has beyond what `shape` would give it, as it began with another.
+    reader: The reader's state. Without one, `drawn` micro-batches and `skipped_rows` rows are skipped.
+    """
+
+    epoch: int
+    position: int
+    length: int | None = None
+    over: bool = False
+    closed: bool = False
+    replaced: bool = False
+    shape: tuple[int, int, int] = (0, 0, 0)
+    extra_steps: int = 0
+    reader: dict[str, Any] | None = None
+    drawn: int = 0
+    skipped_rows: int = 0
+
+
+class Placing:
+    """Fits the saved place and the plan to the dataloader, before the scheduler is built for that plan.
+
+    Attributes:
+        place: Where to go on, or `None` if stock's reckoning from the step count holds.
+    """
+
+    def __init__(self, trainer: Any, checkpoint: str | None, place: Place | None, position: Any) -> None:
+        self._trainer, self._checkpoint, self._position = trainer, checkpoint, position
+        self._ranks = Ranks(trainer.accelerator)
+        self._notices = Notices(speaks=trainer.is_world_process_zero())
+        self.place = place
+        self.shape = (0, 0, 0)
+        self.plan_may_change = checkpoint is not None or place is not None or self._ranks.count > 1
+        self.moved = False
+
+    def measure(self, dataloader: Any, step: int) -> Plan | None:
+        """The plan, if it is not the one that stock would make."""
+        trainer, args = self._trainer, self._trainer.args
+        parts, size = compat.anatomy(trainer, dataloader), args.gradient_accumulation_steps
+        self.shape = parts.rows, args.world_size, size
+        endless = trainer.loop_options.epoch_length is not None
+        own = len(dataloader) if has_length(dataloader) and not endless else None
+        batches = shortest(self._ranks, own)
+        place = self.place or self._from_older_format(dataloader, step, batches)
+        if place is not None and place.shape != self.shape:
+            place = self._refitted(self._ranks.collect(place)[0] if place.shape[1] != args.world_size else place, parts)
+            place = self._positioned(place, parts, batches, step)
+        self.place = place
+        extra = place.extra_steps if place else 0
+        self.moved = extra != 0
+        if batches is None or not (extra or batches != own):
+            return None
+        plan = compat.count_updates(args, batches)
+        return plan if args.max_steps > 0 else replace(plan, max_steps=plan.max_steps + extra)
+
+    def _from_older_format(self, dataloader: Any, step: int, batches: int | None) -> Place | None:
+        """From the `position` section, or from a checkpoint of stock's with another batch size."""
+        trainer, args, saved = self._trainer, self._trainer.args, self._position
+        if saved is not None and saved["batch_size"] == trainer._train_batch_size * args.world_size:
+            known = {name: saved[name] for name in ("epoch", "position", "length", "replaced", "drawn")}
+            return Place(**known, shape=self.shape)
+        state = manifest.read_json(Path(self._checkpoint, manifest.STATE)) if self._checkpoint else None
+        if self._checkpoint is None or not state or not state.get("train_batch_size"):  # stock stores it from 4.36
+            return None
+        shards = len(list(Path(self._checkpoint).glob("rng_state_*.pth")))
+        several_nodes = args.world_size > 1 and shards and args.world_size % shards == 0 and compat.spans_nodes(args)
+        processes = 1 if Path(self._checkpoint, "rng_state.pth").exists() else shards or args.world_size
+        processes = args.world_size if several_nodes else processes  # this node may see its own files only
+        if (state["train_batch_size"], processes) == (trainer._train_batch_size, args.world_size):
+            return None
+        rows, size = state["train_batch_size"] * processes, args.gradient_accumulation_steps
+        if batches is None:
+            return Place(0, step * size, shape=(rows, processes, size), drawn=step * size)
+        epoch, part = divmod(state["epoch"], 1)
+        length = (math.floor if args.dataloader_drop_last else math.ceil)(trainer.num_examples(dataloader) / rows)
+        done = round(part * length)
+        return Place(int(epoch), done, length, shape=(rows, processes, size), drawn=done)
+
+    def _refitted(self, place: Place, parts: compat.Anatomy) -> Place:
+        """With the batches drawn turned into rows to skip."""
+        if place.shape[:2] == self.shape[:2]:
+            return place
+        if place.reader is None:
+            done, reader = place.skipped_rows + place.drawn * place.shape[0], None
+        else:
+            trail = place.reader["passes"][-1]
+            done = trail["skipped_rows"] + trail["drawn"] * place.reader["rows"]
+            kept = {name: trail[name] for name in ("index", "start", "habits", "group_size", "exhausted")}
+            reader = {**place.reader, "passes": [{**kept, "skipped_rows": done}]}
+        reordered = parts.is_stream and (parts.workers > 1 or (self.shape[1] != place.shape[1] and not parts.in_order))
+        if done and not place.over and (reordered or (parts.owner is None and done % parts.rows)):
+            self._notices.warn(
+                f"With this dataloader, the order of the rows depends on the batch size or the number of processes. "
+                f"{done} rows are skipped, but some of this pass's may be trained on twice or not at all."
+            )
+        if parts.owner is None:  # only whole batches can be skipped
+            return replace(place, reader=None, drawn=done // parts.rows, skipped_rows=0)
+        return replace(place, reader=reader, drawn=0, skipped_rows=done)
+
+    def _positioned(self, place: Place, parts: compat.Anatomy, batches: int | None, step: int) -> Place:
+        (old_rows, _, old_size), (rows, _, size), done = place.shape, self.shape, place.position
+        if batches is None:  # an epoch is a number of updates
+            return replace(place, position=math.ceil(done / old_size) * size, length=None, shape=self.shape)
+        if place.replaced and place.length is not None:
+            length, left = math.ceil(place.length * old_rows / rows), math.ceil((place.length - done) * old_rows / rows)
+        elif place.shape[:2] == self.shape[:2]:
+            length, left = place.length or batches, (place.length or batches) - done
+        elif parts.owner is None or not done:
+            length, left = batches, batches - done * old_rows // rows
+        else:
+            rounded = math.floor if parts.drop_last else math.ceil
+            length, left = batches, rounded((len(parts.source) - place.skipped_rows) / rows)
+        left = max(left, 0)
+        position = max(length - left, 1) if done else 0  # position 0 would begin the epoch again
+        length, updates_left = position + left, 0 if place.over else math.ceil(left / size)
+        extra = step + updates_left - (place.epoch + 1) * math.ceil(batches / size)
+        return replace(place, position=position, length=length, shape=self.shape, extra_steps=extra)
+
+
+def shortest(ranks: Ranks, batches: int | None) -> int | None:
+    """An epoch ends, for all processes, where the shortest share of the data ends."""
+    return min((count for count in ranks.collect(batches) if count is not None), default=None)

@@ -1,0 +1,79 @@
+"""What the loop adds to a dataloader's worker processes."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+
+from looptrainer import compat
+from looptrainer._data.chance import Dice, States
+from looptrainer._shadow import shadow
+
+
+class Workers:
+    """Learns whether workers draw random numbers. Only then does a resume have to load every row again."""
+
+    def __init__(self) -> None:
+        self._drew = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()
+
+    @property
+    def drew(self) -> bool:
+        return bool(self._drew)
+
+    def note_draws(self) -> None:
+        self._drew.fill_(True)
+
+    @contextmanager
+    def starting(self, dataloader: Any) -> Iterator[None]:
+        """Workers take copies of these two functions when they start."""
+        inside = _InWorker(dataloader.worker_init_fn, dataloader.collate_fn, self._drew)
+        with shadow(dataloader, "worker_init_fn", inside.start), shadow(dataloader, "collate_fn", inside.collate):
+            yield
+
+
+class _InWorker:
+    def __init__(self, start: Any, collate: Any, drew: torch.Tensor) -> None:
+        self._start, self._collate, self._drew = start, collate, drew
+        self._dice: Dice | None = None
+        self._states: States = {}
+
+    def start(self, worker: int) -> None:
+        _outlive_signals()
+        if self._start is not None:
+            self._start(worker)
+        if (info := get_worker_info()) is not None:
+            self._dice = Dice({**compat.named_parts("dataset", info.dataset), **compat.named_parts("c", self._collate)})
+            self._states = self._dice.states()
+
+    def collate(self, rows: Any) -> Any:
+        batch = self._collate(rows)
+        if self._dice is not None:
+            self._dice.search()
+            if self._dice.states() != self._states:
+                self._drew.fill_(True)
+                self._dice = None
+        return batch
+
+
+def _outlive_signals() -> None:
+    """A terminal or a cluster signals the whole job. A worker that died of it would fail the step being finished."""
+    signal.signal(signal.SIGINT, lambda number, frame: None)
+    if sys.platform != "linux":  # elsewhere the sender can't be told, and the parent must be able to end a worker
+        return
+    parent = os.getppid()
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+    def obey_parent() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+            pass
+        os._exit(0)
+
+    threading.Thread(target=obey_parent, daemon=True).start()

@@ -1,0 +1,49 @@
+"""What a trainer keeps from one run to the next."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers.trainer_utils import HubStrategy
+
+from looptrainer._checkpoint.additions import Additions
+from looptrainer._checkpoint.lineage import Lineage
+from looptrainer._evaluation.history import History
+from looptrainer._metrics import Metrics
+from looptrainer._progress import Origin
+
+
+@dataclass
+class Residents:
+    """The collaborators that outlive a run, as `evaluate()` and `register_state()` need no run.
+
+    Outside of `train()` none of them holds the trainer, so dropping it frees its memory as soon as on stock.
+
+    Attributes:
+        ended: From the checkpoint that `train()` has chosen.
+        carried: What an attempt that ran out of memory leaves to the next.
+    """
+
+    metrics: Metrics = field(default_factory=Metrics)
+    additions: Additions = field(default_factory=Additions)
+    history: History = field(default_factory=History)
+    lineage: Lineage = field(default_factory=Lineage)
+    evaluating: bool = False
+    ended: list[int] | None = None
+    carried: Origin | None = None
+
+
+def check_options(trainer: Any, residents: Residents) -> None:
+    """Refuse, before any work, options that can't be honoured."""
+    options, args = trainer.loop_options, trainer.args
+    if options.eval_on_start and trainer.eval_dataset is None:
+        raise ValueError("LoopOptions.eval_on_start needs an eval_dataset.")
+    for name in ("save_trainable_only", "background_save", "split_on_oom"):
+        if getattr(options, name) and (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled):
+            raise ValueError(f"LoopOptions.{name} can't be used with FSDP or DeepSpeed. Leave it off.")
+    if options.split_on_oom and args.world_size > 1:
+        raise ValueError("LoopOptions.split_on_oom works on one process only: the others would wait. Leave it off.")
+    if options.save_trainable_only and args.push_to_hub and args.hub_strategy != HubStrategy.END:
+        raise ValueError("LoopOptions.save_trainable_only would push incomplete models. Set hub_strategy='end'.")
+    residents.history.check(trainer)

@@ -1,0 +1,45 @@
+"""The parameters that a run trains, as far as they are not simply the model's."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from looptrainer import compat
+from looptrainer._checkpoint.additions import Additions
+from looptrainer.run import Run
+
+
+def _parameters(optimizer: Any) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+class Trained:
+    def __init__(self, trainer: Any, run: Run, additions: Additions) -> None:
+        self._trainer, self._run, self._additions = trainer, run, additions
+        self._watched: list[Any] = []
+        self._outside: dict[Any, list[torch.Tensor]] = {}
+
+    @property
+    def outside(self) -> list[torch.Tensor]:
+        """Those in the trainer's or a registered optimizer that the model doesn't hold."""
+        return [p for parameters in self._outside.values() for p in parameters if p.requires_grad]
+
+    def zero_outside(self) -> None:
+        for optimizer in self._outside:
+            optimizer.zero_grad(set_to_none=True)
+
+    def update(self) -> None:
+        trainer, additions = self._trainer, self._additions
+        if additions.trainable_only:
+            additions.frozen.note_trained(compat.uncompiled(trainer.model))
+        registered = [obj for obj in additions.registry.objects.values() if isinstance(obj, torch.optim.Optimizer)]
+        # DeepSpeed's optimizer holds partitions of the model's parameters, and clears them itself.
+        optimizers = registered if trainer.is_deepspeed_enabled else [trainer.optimizer, *registered]
+        groups = [(optimizer, len(optimizer.param_groups)) for optimizer in optimizers]
+        if groups != self._watched:
+            inside = set(map(id, self._run.model.parameters()))
+            outside = {each: [p for p in _parameters(each) if id(p) not in inside] for each in optimizers}
+            self._watched, self._outside = groups, {each: found for each, found in outside.items() if found}

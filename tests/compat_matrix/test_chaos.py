@@ -1,0 +1,106 @@
+"""Kill real training processes at random moments, start them again, and expect the uninterrupted run's weights."""
+
+import multiprocessing
+import random
+import shutil
+import signal
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import TrainerCallback
+
+from tests.harness import ranks
+from tests.harness.case import isolated, looping
+from tests.harness.oracle import flat
+from tests.harness.runs import SAVING, Augmented, given, history, noisy_collate
+from tests.harness.tasks import TASKS
+
+FORK = multiprocessing.get_context("fork")
+CASE = given(SAVING, train_dataset=lambda: Augmented(TASKS["plain"].rows(52)), data_collator=lambda: noisy_collate).but(
+    gradient_accumulation_steps=2,
+    max_steps=20,
+    save_steps=1,
+    save_total_limit=1,
+    logging_steps=3,
+    eval_strategy="epoch",
+)
+
+
+class Promises(TrainerCallback):
+    """No step that `on_save` has announced is ever trained again."""
+
+    def __init__(self, saved):
+        self.saved = saved
+
+    def on_train_begin(self, args, state, control, **kwargs):
+        assert state.global_step >= self.saved.value
+
+    def on_save(self, args, state, control, **kwargs):
+        self.saved.value = state.global_step
+
+
+def train(rank, count, meeting, background, started, saved):
+    if count == 2:
+        ranks.join(rank, meeting)
+    with isolated():
+        trainer = given(CASE, callbacks=lambda: [Promises(saved)]).build(looping(background_save=background))
+        started.value = 1
+        try:
+            trainer.train(resume_from_checkpoint=True)
+        except ValueError as error:
+            if "No valid checkpoint" not in str(error):
+                raise
+            trainer.train()
+    torch.save((flat(trainer.model).tolist(), history(trainer)), f"result-{rank}")
+
+
+def attempt(count, background, saved, seconds, victim):
+    """Returns how long it trained, or `None` if the kill came first."""
+    meeting, started = tempfile.mkdtemp(dir=Path.cwd()), FORK.RawValue("i")  # no lock to die with
+    processes = [
+        FORK.Process(target=train, args=(rank, count, meeting, background, started, saved)) for rank in range(count)
+    ]
+    for process in processes:
+        process.start()
+    while not started.value and all(process.is_alive() for process in processes):
+        time.sleep(0.001)
+    began = time.monotonic()
+    processes[victim].join(seconds)
+    took = time.monotonic() - began
+    processes[victim].kill()
+    processes[victim].join()
+    assert processes[victim].exitcode in (0, -signal.SIGKILL)
+    killed = processes[victim].exitcode != 0
+    for process in processes:  # a launcher ends the others a moment later
+        process.join(0.02 if killed else 60)
+        process.kill()
+        process.join()
+    assert killed or not any(process.exitcode for process in processes)
+    return None if killed else took
+
+
+def results(count):
+    found = [torch.load(f"result-{rank}", weights_only=False) for rank in range(count)]
+    shutil.rmtree("out")
+    return found
+
+
+@pytest.mark.parametrize("kills", [4, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("background", [False, True], ids=["direct", "background"])
+@pytest.mark.parametrize("count", [1, 2], ids=["one", "two"])
+def test_sigkill_at_random_moments(count, background, kills):
+    CASE.but(max_steps=1, output_dir="imports").train(looping())  # so that no child spends its time on them
+    duration = attempt(count, False, FORK.RawValue("i"), 120, 0)
+    expected, dice, done = results(count), random.Random(f"{count} {background}"), 0
+    while done < kills:
+        saved = FORK.RawValue("i")
+        while True:
+            seconds = dice.uniform(0, duration / 3) if done < kills else 120
+            if attempt(count, background, saved, seconds, dice.randrange(count)) is not None:
+                break
+            done += 1
+            assert seconds < 120, "the run hung"
+        assert results(count) == expected
