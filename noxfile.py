@@ -42,8 +42,8 @@ def quickstart(session):
 
 @nox.session
 def tests(session):
-    """Run the test suite on the newest tested release; add --slow for the tests that download a model."""
-    install(session, f"trl<={cells.CELLS[cells.NEWEST]['trl']}", *environments.TEST_GROUP, "--group", "loggers")
+    """Run the test suite on the newest tested release; add --slow for the real model and the long chaos test."""
+    install(session, f"trl<={cells.CELLS[cells.NEWEST]['trl']}", *environments.TEST_GROUP, "--group", "companions")
     run(
         session,
         "python",
@@ -56,6 +56,16 @@ def tests(session):
         "--disable-warnings",
         *session.posargs,
     )
+
+
+@nox.session
+def bench(session):
+    """Run the benchmark named after --: a file in benchmarks/, without its suffix."""
+    if not session.posargs:
+        session.error(f"Name one: {', '.join(sorted(path.stem for path in Path('benchmarks').glob('[!_]*.py')))}")
+    install(session)
+    name, *arguments = session.posargs
+    run(session, "python", f"benchmarks/{name}.py", *arguments)
 
 
 @nox.session

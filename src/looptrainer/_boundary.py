@@ -8,6 +8,7 @@ from typing import Any
 from looptrainer import compat
 from looptrainer._agreement import agree
 from looptrainer._checkpoint.saver import Saver
+from looptrainer._data.place import NO_BATCH
 from looptrainer._notices import Notices
 from looptrainer._ranks import Ranks
 from looptrainer._reports import Reports
@@ -88,10 +89,7 @@ class Boundary:
     def stop_for_lack_of_data(self, epoch: int) -> None:
         trainer, state = self._trainer, self._trainer.state
         if state.global_step == 0:
-            raise ValueError(
-                "The training data gave no batch. Is it empty, a stream that has been read already, or "
-                "shorter than one batch with dataloader_drop_last?"
-            )
+            raise ValueError(NO_BATCH)
         self._notices.warn(
             f"The training data gave no batch in epoch {epoch}, so training stops at step "
             f"{state.global_step} of {state.max_steps}. Is it a stream that can be read only once?"

@@ -73,7 +73,7 @@ def test_workers(case, persistent):
 
 
 def test_watching_the_workers_changes_nothing():
-    compare(AUGMENTED.but(dataloader_num_workers=2, save_strategy="no"))
+    compare(AUGMENTED.but(dataloader_num_workers=2, gradient_accumulation_steps=1, save_strategy="no"))
 
 
 class Counting(Sampler):
@@ -278,16 +278,14 @@ def test_recorded_metrics_span_a_checkpoint():
 
 
 @pytest.mark.parametrize("data", [Augmented, ShuffledStream, Stateful])
-@pytest.mark.parametrize("rows", [27, 52])
+@pytest.mark.parametrize("rows", [27, 51])  # the last batch is filled up with a row from the first
 def test_two_processes(data, rows):
     case = given(STREAMING, train_dataset=lambda: data(LONG[:rows]))
-    if data is not Augmented and rows == 27:  # accelerate can't dispatch a batch that is shorter on one process
-        case = given(STREAMING, train_dataset=lambda: data(LONG[:28]))
     on_two_ranks(lambda rank: assert_resumes_exactly(case, steps=[1, 2, 3, 5, 9]).state.global_step)
 
 
 def test_the_same_trainer_can_resume():
-    whole, trainer = AUGMENTED.but(output_dir="whole").train(LoopTrainer), None
+    whole = AUGMENTED.but(output_dir="whole").train(LoopTrainer)
 
     def twice(trainer):
         stop = at("on_step_end", 5, should_training_stop=True)

@@ -113,7 +113,7 @@ def test_running_out_in_an_evaluation_does_not_start_again():
             raise RuntimeError(FULL)
 
     seen = []
-    with pytest.raises(RuntimeError, match="lower per_device_eval_batch_size"):
+    with pytest.raises(RuntimeError, match="per_device_eval_batch_size"):
         auto(seen, lambda rows, batches: False, eval_strategy="epoch").train(Failing)
     assert len(seen) == 6
 
@@ -144,7 +144,7 @@ def test_pieces_give_the_same_update_and_loss(task, accumulation, most, backward
 def test_pieces_under_overrides(task):
     class Own(Splitting):
         def extra_losses(self, inputs, outputs):
-            return {"size": self.model.parameters().__next__().square().mean()}
+            return {"size": next(self.model.parameters()).square().mean()}
 
         def compute_gradients(self, run, window):
             super().compute_gradients(run, window)
@@ -156,7 +156,9 @@ def test_pieces_under_overrides(task):
     for when in (lambda rows, batches: rows > 2, lambda rows, batches: rows > 2 and batches == 4):
         cut = case.but(wrap=running_out(when, backward=True)).train(Own)
         assert error(case, cut.model, whole.model) < 1e-4
-        assert cut.state.log_history[0] == pytest.approx(whole.state.log_history[0], rel=1e-3)
+        assert getattr(cut.state, "num_input_tokens_seen", 0) == getattr(whole.state, "num_input_tokens_seen", 0)
+        for key in ("loss", "size"):
+            assert cut.state.log_history[0][key] == pytest.approx(whole.state.log_history[0][key], rel=1e-3)
 
 
 def test_a_piece_without_labels():

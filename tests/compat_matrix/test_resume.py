@@ -49,7 +49,6 @@ def test_a_resumed_stream_looks_like_stock():
     assert compare(resuming(case, 1)).events.count("on_step_end") == 1
 
 
-@needs("4.38", "an order that follows from the seed and the epoch")
 @pytest.mark.parametrize("step", [1, 2, 3, 4, 5])
 def test_resuming_is_exact_in_any_epoch_with_short_windows(step):
     case = Case(options=SAVING)

@@ -20,7 +20,7 @@ from tests.harness import stock
 from tests.harness.callbacks import calling
 from tests.harness.case import looping
 from tests.harness.ranks import forked, on_two_ranks
-from tests.harness.runs import SAVING, Steps, crashed, given, resumed, same_weights, scored, steps_saved
+from tests.harness.runs import SAVING, Steps, await_writer, crashed, given, resumed, same_weights, scored, steps_saved
 
 SHORT = SAVING.but(max_steps=6, save_total_limit=1)
 
@@ -62,25 +62,12 @@ def failing_at_operation(count, base, fail):
         if (writes or event in ("os.mkdir", "os.rename", "os.remove", "os.rmdir")) and next(changes) == count:
             fail()
 
-    callbacks = [calling("on_step_end", 4, lambda: sys.addaudithook(audit))]
+    callbacks = [calling("on_step_end", 4, lambda: (await_writer(), sys.addaudithook(audit)))]
     try:
-        given(SHORT.but(max_steps=6), callbacks=lambda: callbacks).but(drive=stop_after_step_4).train(base)
+        crashed(given(SHORT, callbacks=lambda: callbacks), 4, base)
     except OSError:
         os._exit(3)
     os._exit(0 if next(changes) <= count else 4)
-
-
-def stop_after_step_4(trainer):
-    class Stop(BaseException):
-        pass
-
-    def stop():
-        trainer._loop_crew.saver.finish()
-        raise Stop
-
-    trainer.add_callback(calling("on_step_begin", 4, stop))
-    with pytest.raises(Stop):
-        trainer.train()
 
 
 def kill():

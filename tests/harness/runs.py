@@ -1,6 +1,7 @@
 """Runs that are saved, interrupted and resumed."""
 
 import random
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -44,6 +45,12 @@ def crashed(case, step, base=LoopTrainer):
             trainer.train()
 
     return given(case, callbacks=lambda: [CrashAt(step)]).but(drive=drive).train(base)
+
+
+def await_writer():
+    for thread in threading.enumerate():
+        if thread.name.startswith("looptrainer-save"):
+            thread.join()
 
 
 def steps_saved(folder="out"):

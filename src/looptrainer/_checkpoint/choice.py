@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,7 +34,7 @@ def choose(trainer: Any, wanted: bool | str | os.PathLike[str]) -> Choice:
         return Choice(os.fspath(wanted))
     limit = None
     while True:  # nodes with folders of their own may have got to different steps
-        found = ranks.together(lambda below=limit: _last_whole(folder, args.should_save, below) if checks else None)  # type: ignore[misc]
+        found = ranks.together(partial(_last_whole, folder, args.should_save, limit) if checks else lambda: None)
         steps = {step for step, _ in filter(None, found)}
         if len(steps) == 1:
             step, ended = next(filter(None, found))
@@ -78,4 +79,4 @@ def _last_whole(folder: RunFolder, recovers: bool, limit: int | None) -> tuple[i
         )
     if passed:
         logger.warning(f"Resuming from {chosen.path}. Passed over {reasons}.")
-    return chosen.step, chosen.manifest and chosen.manifest.ended
+    return chosen.step, chosen.manifest.ended if chosen.manifest else None

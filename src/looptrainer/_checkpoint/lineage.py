@@ -75,5 +75,5 @@ class Lineage:
         steps = [step for step in paths if not math.isnan(self.scores.get(step, math.nan))]
         steps.sort(key=lambda step: (sign * self.scores[step], step))
         favourite = compat.subclass_best(trainer)
-        chosen = catalog.step_of(favourite) if favourite else None
-        return [paths[step] for step in (chosen, *steps) if step in paths]
+        chosen = [path for step, path in paths.items() if favourite and step == catalog.step_of(favourite)]
+        return [*chosen, *(paths[step] for step in steps)]

@@ -77,8 +77,8 @@ def read(folder: Path) -> Manifest | None:
         raise NewerFormat(
             f"{folder / NAME} has format {version}, and this looptrainer reads format {FORMAT}. Upgrade looptrainer."
         )
-    shapes = {"order": int, "run": int, "earlier": dict, "files": dict | None, "ended": list | None}
-    if fields.keys() != shapes.keys() or not all(isinstance(fields[key], shapes[key]) for key in shapes):  # type: ignore[arg-type]
+    shapes: dict[str, Any] = {"order": int, "run": int, "earlier": dict, "files": dict | None, "ended": list | None}
+    if fields.keys() != shapes.keys() or not all(isinstance(fields[key], shapes[key]) for key in shapes):
         return None
     return None if is_stale(folder) else Manifest(**fields)
 

@@ -99,7 +99,7 @@ class Dice:
         """Like `set`; and a generator that didn't exist yet is taken away, to be made again."""
         self.search()
         for name, _ in list(self._attached()):
-            if name not in states:
+            if name not in states and not name.startswith("loader:"):  # accelerate's, which it insists on
                 part, key = name.split(":")
                 self._parts[part][key] = None
         self.set(states)

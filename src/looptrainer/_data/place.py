@@ -15,6 +15,11 @@ from looptrainer._notices import Notices
 from looptrainer._ranks import Ranks
 from looptrainer.run import Plan
 
+NO_BATCH = (
+    "The training data gave no batch. Is it empty, a stream that has been read already, or "
+    "shorter than one batch with dataloader_drop_last?"
+)
+
 
 @dataclass(frozen=True)
 class Place:
@@ -65,6 +70,8 @@ class Placing:
         endless = trainer.loop_options.epoch_length is not None
         own = len(dataloader) if has_length(dataloader) and not endless else None
         batches = shortest(self._ranks, own)
+        if batches == 0 and args.max_steps <= 0:
+            raise ValueError(NO_BATCH)
         place = self.place or self._from_older_format(dataloader, step, batches)
         if place is not None and place.shape != self.shape:
             place = self._refitted(self._ranks.collect(place)[0] if place.shape[1] != args.world_size else place, parts)

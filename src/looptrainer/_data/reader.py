@@ -63,6 +63,7 @@ class Reader:
                 habits = self._habits.values()
                 self._catch_up()
                 self._habits.set(habits)
+            compat.set_epoch(self.dataloader, index)
         trail = Trail(index, self._dice.states(), self._habits.values(), skipped_rows, rows.group_size(self._parts))
         self._trail, self._replayed, self._settled = replace(trail, drawn=skip), dict(trail.start), skip
         if skip and (self._parts.can_skip or compat.skips_in_own_way(self._trainer)):

@@ -1,0 +1,76 @@
+"""How long a checkpoint holds up the full fine-tuning of a 135M model (weights and AdamW's state: 1.6 GB)."""
+
+import itertools
+import os
+import statistics
+import tempfile
+import time
+
+import torch
+from _contest import contest, peak_memory
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
+
+from looptrainer import LoopOptions, LoopTrainer
+
+WARM_UP, EVERY, SAVES = 2, 5, 4
+# SmolLM2-135M's shape. The weights are random, as their values don't change what a save costs.
+SHAPE = LlamaConfig(
+    vocab_size=49152,
+    hidden_size=576,
+    intermediate_size=1536,
+    num_hidden_layers=30,
+    num_attention_heads=9,
+    num_key_value_heads=3,
+    tie_word_embeddings=True,
+)
+CONTENDERS = {
+    "stock": (Trainer, {}),
+    "LoopTrainer": (LoopTrainer, {}),
+    "background_save": (LoopTrainer, {"loop_options": LoopOptions(background_save=True)}),
+}
+
+
+class Clock(TrainerCallback):
+    """Asks for the saves, after one stretch without any that shows what a step takes."""
+
+    def __init__(self):
+        self.begins, self.ends = [], []
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        self.begins.append(time.perf_counter())
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self.ends.append(time.perf_counter())
+        control.should_save = (
+            WARM_UP < state.global_step < state.max_steps and (state.global_step - WARM_UP) % EVERY == 0
+        )
+
+
+def measure(name):
+    torch.set_num_threads(max(os.cpu_count() - 1, 1))  # as with a GPU, training leaves a core free
+    kind, more = CONTENDERS[name]
+    clock, steps = Clock(), WARM_UP + EVERY * (SAVES + 1)
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(SHAPE.vocab_size, (steps, 64))]
+    with tempfile.TemporaryDirectory(dir=".") as folder:  # not /tmp, which may be in memory
+        args = TrainingArguments(
+            folder,
+            max_steps=steps,
+            per_device_train_batch_size=1,
+            save_strategy="no",
+            save_total_limit=1,
+            report_to=[],
+            disable_tqdm=True,
+        )
+        kind(model=LlamaForCausalLM(SHAPE), args=args, train_dataset=rows, callbacks=[clock], **more).train()
+    first = WARM_UP + EVERY - 1
+    step = statistics.median(end - start for start, end in itertools.pairwise(clock.ends[WARM_UP - 1 : first + 1]))
+    waits = [begin - end for end, begin in zip(clock.ends[first:], clock.begins[first + 1 :], strict=False)]
+    return {
+        "stall per save, s": sum(waits) / SAVES,
+        "with slower steps, s": (clock.ends[-1] - clock.ends[first]) / SAVES - EVERY * step,
+        "peak memory, GB": peak_memory(),
+    }
+
+
+if __name__ == "__main__":
+    contest(__doc__, list(CONTENDERS), measure)
