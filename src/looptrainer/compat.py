@@ -38,11 +38,14 @@ from looptrainer._compat.loaders import (
     anatomy,
     first_batch,
     forget_position,
+    in_saved_order,
     is_worker_watch,
     named_parts,
+    order_of,
     position_keeper,
     skips_in_own_way,
     starts_afresh,
+    workers_hold_position,
 )
 from looptrainer._compat.models import (
     can_generate,

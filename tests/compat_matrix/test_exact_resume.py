@@ -1,5 +1,6 @@
 """A resumed run ends with the weights and the log of the uninterrupted one."""
 
+import itertools
 import random
 import shutil
 from pathlib import Path
@@ -189,18 +190,63 @@ def test_rows_with_an_index_are_not_read_again():
     assert rereads(given(CASE, train_dataset=lambda: Rows(LONG))) == 4  # the last batch, to check it
 
 
+def noted(row):
+    """For workers, whose counts the test can't see."""
+    with open("reads", "a") as file:
+        file.write(".")
+    return row
+
+
+def rereads_by_workers(case, base=LoopTrainer):
+    case = case.but(gradient_accumulation_steps=1, max_steps=40, save_steps=5)
+    whole = case.but(output_dir="whole").train(base)
+    Path("reads").unlink()
+    assert same_weights(resumed(case, "whole/checkpoint-30", base), whole)
+    reads = len(Path("reads").read_text()) - 40
+    assert same_weights(resumed(case.but(output_dir="third"), "out/checkpoint-35", base), whole)
+    return reads
+
+
 def test_rows_are_not_read_again_by_workers_that_draw_nothing():
     class Rows(list):
         def __getitem__(self, index):
-            with open("reads", "a") as file:
-                file.write(".")
-            return super().__getitem__(index)
+            return noted(super().__getitem__(index))
 
-    case = given(SAVING, train_dataset=lambda: Rows(LONG)).but(dataloader_num_workers=2, max_steps=40, save_steps=30)
-    whole = case.but(output_dir="whole").train(LoopTrainer)
-    Path("reads").unlink()
-    assert same_weights(resumed(case, "whole/checkpoint-30"), whole)
-    assert len(Path("reads").read_text()) == 40 + 8
+    assert rereads_by_workers(given(CASE, train_dataset=lambda: Rows(LONG)).but(dataloader_num_workers=2)) == 8
+
+
+class Sharded(Stateful):
+    """Worker n reads the nth of `shards`."""
+
+    def __init__(self, shards):
+        super().__init__([])
+        self.shards = shards
+
+    def __iter__(self):
+        self.rows = self.shards[torch.utils.data.get_worker_info().id]
+        return map(noted, super().__iter__())
+
+
+@pytest.mark.parametrize("cut", [80, 24, 0], ids=["even", "one ends early", "one is empty"])
+def test_a_stream_with_state_is_not_read_again_by_workers(cut):
+    case = given(CASE, train_dataset=lambda: Sharded([LONG[:cut], LONG[cut:]])).but(dataloader_num_workers=2)
+    assert rereads_by_workers(case) <= 16
+
+
+@needs("4.38", "a choice of who reads a stream")
+@pytest.mark.parametrize("dispatch", [True, False])
+def test_workers_of_two_processes_and_a_last_batch_that_is_filled_up(dispatch):
+    case = given(SAVING, train_dataset=lambda: Sharded([LONG[:80], LONG[80:159]]))
+    case = case.but(dataloader_num_workers=2, max_steps=22, accelerator_config={"dispatch_batches": dispatch})
+
+    def work(rank):
+        whole = case.but(output_dir="whole").train(LoopTrainer)
+        torch.distributed.barrier()
+        before = len(Path("reads").read_text())
+        assert same_weights(resumed(case, "whole/checkpoint-18"), whole)
+        return (len(Path("reads").read_text()) - before) / before
+
+    assert max(on_two_ranks(work)) < 0.7
 
 
 def test_a_stream_with_state_is_not_read_again():
@@ -212,6 +258,15 @@ def test_a_replay_shows_a_progress_bar(capsys):
     assert "Reading the data up to the checkpoint" in capsys.readouterr().err
 
 
+def state_is_right(make):
+    """It leaves out a shuffle buffer, and some releases of datasets lose rows after `map`. Those are read again."""
+    first, second = make(), make()
+    rows = iter(first)
+    list(itertools.islice(rows, 50))
+    second.load_state_dict(first.state_dict())
+    return list(second) == list(rows)
+
+
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_a_stream_of_datasets(shuffled):
     datasets = pytest.importorskip("datasets", minversion="2.20")
@@ -220,30 +275,28 @@ def test_a_stream_of_datasets(shuffled):
         rows = datasets.Dataset.from_list(LONG).to_iterable_dataset(num_shards=4).map(counted)
         return rows.shuffle(seed=1, buffer_size=16) if shuffled else rows
 
-    # Its state leaves out the shuffle buffer, so a shuffled stream has to be read again.
-    assert rereads(given(CASE, train_dataset=stream)) <= (200 if shuffled else 8)
+    assert rereads(given(CASE, train_dataset=stream)) <= (8 if state_is_right(stream) else 200)
     assert_resumes_exactly(given(CASE, train_dataset=stream).but(max_steps=44, save_steps=10), steps=[10, 20, 30])
 
 
-def test_torchdata_hears_from_its_workers():
-    stateful = pytest.importorskip("torchdata.stateful_dataloader")
+def test_a_stream_of_datasets_read_by_workers():
+    datasets = pytest.importorskip("datasets", minversion="2.20")
 
-    class Noted(Stateful):
-        def __iter__(self):
-            for row in super().__iter__():
-                with open("reads", "a") as file:
-                    file.write(".")
-                yield row
+    def stream():
+        return datasets.Dataset.from_list(LONG).to_iterable_dataset(4).map(noted)
+
+    reads = rereads_by_workers(given(CASE, train_dataset=stream).but(dataloader_num_workers=2))
+    assert reads <= (16 if state_is_right(stream) else 200)
+
+
+def test_torchdata_s_dataloader():
+    stateful = pytest.importorskip("torchdata.stateful_dataloader")
 
     class Loading(LoopTrainer):
         def get_train_dataloader(self):
-            return stateful.StatefulDataLoader(Noted(LONG), 4, num_workers=1, collate_fn=collate)
+            return stateful.StatefulDataLoader(Sharded([LONG[:80], LONG[80:]]), 4, num_workers=2, collate_fn=collate)
 
-    case = SAVING.but(max_steps=40, save_steps=30)
-    whole = case.but(output_dir="whole").train(Loading)
-    Path("reads").unlink()
-    assert same_weights(resumed(case, "whole/checkpoint-30", Loading), whole)
-    assert len(Path("reads").read_text()) == 40 + 4
+    assert rereads_by_workers(CASE, Loading) == 4
 
 
 def test_other_data_gets_a_warning(caplog):

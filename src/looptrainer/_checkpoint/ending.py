@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from looptrainer import compat
 from looptrainer._checkpoint.folder import RunFolder
 from looptrainer._checkpoint.lineage import Lineage
 from looptrainer._ranks import Ranks
@@ -13,9 +12,10 @@ from looptrainer._ranks import Ranks
 
 def confirm_best(trainer: Any, lineage: Lineage) -> None:
     """Leave `best_model_checkpoint` on the best checkpoint that is whole."""
-    if compat.best_metric_name(trainer) is not None:
+    ranks = Ranks(trainer.accelerator)
+    if not ranks.any(not lineage.decides(trainer)):
         checks = trainer.is_world_process_zero()
-        found = Ranks(trainer.accelerator).together(lambda: lineage.best_whole(trainer) if checks else None)[0]
+        found = ranks.together(lambda: lineage.best_whole(trainer) if checks else None)[0]
         own = (path for path in lineage.saved.values() if found and Path(path).name == Path(found).name)
         trainer.state.best_model_checkpoint = next(own, found)  # nodes may spell the folder differently
 

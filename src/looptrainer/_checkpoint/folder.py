@@ -73,6 +73,11 @@ class RunFolder:
         pending.write(self._work / f"{name}.json")
         disk.sync(self.path)
 
+    def occupy(self, name: str, pending: Manifest) -> None:
+        """For writing in place. Into an empty folder, transformers 4.36 to 4.38 would rename one of their own."""
+        (self.path / name).mkdir(exist_ok=True)
+        pending.write(self.path / name / manifest.NAME)
+
     def publish(self, name: str, pending: Manifest, complete: bool) -> None:
         """Put the checkpoint in its place; if `complete`, synced and with its manifest."""
         staged, final = self.staging / name, self.path / name

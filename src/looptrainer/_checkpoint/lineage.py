@@ -54,9 +54,16 @@ class Lineage:
         name = compat.best_metric_name(trainer)
         return {} if name is None else {name: dict(self.scores)}
 
+    @staticmethod
+    def decides(trainer: Any) -> bool:
+        """Whether there is a best checkpoint to name. Users' code may have named a folder of its own."""
+        named = trainer.state.best_model_checkpoint
+        own_folder = named is not None and catalog.step_of(named) is None and os.path.isdir(named)
+        return compat.best_metric_name(trainer) is not None and not own_folder
+
     def name_best(self, trainer: Any, saving: int | None = None) -> None:
         """Set `best_model_checkpoint`. The checkpoint for step `saving` is not in its place yet."""
-        if compat.best_metric_name(trainer) is not None:
+        if self.decides(trainer):
             present = {step: path for step, path in self.saved.items() if step == saving or os.path.isdir(path)}
             trainer.state.best_model_checkpoint = next(iter(self._ranked(trainer, present)), None)
 

@@ -91,7 +91,7 @@ def is_stale(folder: Path) -> bool:
     fields = read_json(manifest)
     if not isinstance(fields, dict) or not isinstance(read_json(folder / STATE), dict):
         return False
-    return not fields.get("files") or fields["files"].get(STATE) != measure(folder / STATE)
+    return not isinstance(fields.get("files"), dict) or fields["files"].get(STATE) != measure(folder / STATE)
 
 
 def refresh(folder: Path) -> None:

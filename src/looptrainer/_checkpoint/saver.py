@@ -131,6 +131,8 @@ class Saver:
         trainer = self._trainer
         with self._transaction(trial) as save:
             save.staged = not self._several_nodes
+            if not save.staged:
+                self._lead(lambda: save.folder.occupy(save.name, self._pending(save)))
             staging = str(save.folder.staging) if save.staged else None
             name_best = partial(self._lineage.name_best, trainer, saving=save.step)
             deferred = compat.large_files_deferred(trainer, save.where, self._copies.take, save.jobs)
@@ -213,8 +215,12 @@ class Saver:
             self._ranks.together(lambda: disk.sync_tree(save.where) if syncs else None)
 
     def _publish(self, save: _Save, complete: bool) -> None:
-        assert save.pending is not None
-        save.folder.publish(save.name, save.pending, complete)
+        save.folder.publish(save.name, self._pending(save), complete)
+
+    @staticmethod
+    def _pending(save: _Save) -> Manifest:
+        assert save.pending is not None, "only a process that has begun the save has one"
+        return save.pending
 
     def _complete(self, save: _Save, best: str | None) -> None:
         """May run on the writer's thread, so it involves no other process."""

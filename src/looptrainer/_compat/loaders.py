@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 import traceback
 from collections.abc import Iterator
@@ -9,9 +10,11 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+import torch
 from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 from transformers import Trainer
+from transformers.trainer_pt_utils import LengthGroupedSampler
 
 _INNER = ("sampler", "dataset", "data_collator", "transform")
 
@@ -98,17 +101,45 @@ def named_parts(name: str, part: Any, depth: int = 3) -> dict[str, Any]:
     return found
 
 
+def order_of(sampler: Any) -> dict[str, int | None] | None:
+    """Some releases of accelerate seed a random sampler by the epoch on one process, but not on several."""
+    if isinstance(sampler, LengthGroupedSampler):
+        return {"batch_size": sampler.batch_size}
+    if type(sampler).__name__ == "SeedableRandomSampler" and hasattr(sampler, "initial_seed"):
+        return {"seed": sampler.initial_seed + sampler.epoch}
+    return {"seed": None} if type(sampler) is RandomSampler else None
+
+
+def in_saved_order(sampler: Any, saved: dict[str, int | None] | None) -> Any:
+    """The sampler, or a stand-in for it that gives the order that `order_of` described."""
+    own = order_of(sampler)
+    if own is None or saved is None or own == saved or own.keys() != saved.keys():
+        return sampler
+    if "batch_size" in saved:
+        sampler = copy.copy(sampler)
+        sampler.batch_size = saved["batch_size"]
+        return sampler
+    generator = None if saved["seed"] is None else torch.Generator().manual_seed(saved["seed"])
+    return RandomSampler(sampler.data_source, sampler.replacement, sampler.num_samples, generator)
+
+
 def _is_stateful(thing: Any) -> bool:
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
 def position_keeper(parts: Anatomy) -> Any:
-    """What can tell a stream's position and go back to it. Only torchdata's dataloader hears from its workers."""
+    """What can tell a stream's position and go back to it. Of dataloaders, only torchdata's can."""
     if not (parts.is_stream and _is_stateful(parts.source)):
         return None
     if parts.workers:
         return parts.core if _is_stateful(parts.core) else None
     return parts.source
+
+
+def workers_hold_position(parts: Anatomy) -> bool:
+    """Whether a stream has a state, but only in its copies in workers that are started for each pass."""
+    in_workers = parts.is_stream and parts.workers > 0 and not parts.persistent and parts.owner is not None
+    return in_workers and _is_stateful(parts.source) and not _is_stateful(parts.core)
 
 
 def starts_afresh(keeper: Any) -> bool:

@@ -116,7 +116,7 @@ class Placing:
         else:
             trail = place.reader["passes"][-1]
             done = trail["skipped_rows"] + trail["drawn"] * place.reader["rows"]
-            kept = {name: trail[name] for name in ("index", "start", "habits", "group_size", "exhausted")}
+            kept = {name: trail[name] for name in ("index", "start", "habits", "order", "exhausted")}
             reader = {**place.reader, "passes": [{**kept, "skipped_rows": done}]}
         reordered = parts.is_stream and (parts.workers > 1 or (self.shape[1] != place.shape[1] and not parts.in_order))
         if done and not place.over and (reordered or (parts.owner is None and done % parts.rows)):

@@ -17,6 +17,7 @@ from looptrainer import compat
 from looptrainer._checkpoint import codec
 from looptrainer._data import rows
 from looptrainer._data.chance import Dice, Habits, States
+from looptrainer._data.relay import Relay, Sender
 from looptrainer._data.trail import Trail, Witness
 from looptrainer._data.workers import Workers
 from looptrainer._notices import logger
@@ -43,6 +44,8 @@ class Reader:
         habitual = ("sampler", "batch_sampler", *(["dataset"] if parts.is_stream and self._keeper is None else []))
         self._habits = Habits({name: part for name, part in parts.parts.items() if name.split(".")[0] in habitual})
         self._workers = Workers() if parts.workers else None
+        self._relays = compat.workers_hold_position(parts)
+        self._relay: Relay | None = None
         self._quiet = bool(trainer.args.disable_tqdm) or not trainer.is_local_process_zero()
         self._initial = self._position() if self._remembers else None
         self._earlier: list[Trail] = []  # the passes that this one depends on
@@ -64,7 +67,9 @@ class Reader:
                 self._catch_up()
                 self._habits.set(habits)
             compat.set_epoch(self.dataloader, index)
-        trail = Trail(index, self._dice.states(), self._habits.values(), skipped_rows, rows.group_size(self._parts))
+        trail = Trail(
+            index, self._dice.states(), self._habits.values(), skipped_rows, compat.order_of(self._parts.source)
+        )
         self._trail, self._replayed, self._settled = replace(trail, drawn=skip), dict(trail.start), skip
         if skip and (self._parts.can_skip or compat.skips_in_own_way(self._trainer)):
             yield from self._recorded(self._started(trail, skip), running=False)
@@ -84,6 +89,8 @@ class Reader:
         while True:
             if running and self._keeper is not None:
                 self._take_anchor(trail)
+            for batch_index, position in self._relay.positions(trail.drawn) if running and self._relay else ():
+                trail.anchor(batch_index, position)
             before = self._dice.states()
             batch = next(batches, _END)
             if not running:
@@ -111,9 +118,13 @@ class Reader:
         if skip:
             dataloader = compat.without_first_batches(self._trainer, dataloader, trail.index, skip)
         core = compat.anatomy(self._trainer, dataloader).core if skip else parts.core
+        if self._relays:
+            unit = self._ranks.count if parts.dispatched else 1
+            self._relay = Relay(core, unit, unit * parts.padded * (position is not None), position)
+        sender = Sender(self._relay.channel, parts.source) if self._relay else None
         with (
             rows.moved(parts, trail, position, self._quiet),
-            self._workers.starting(core) if self._workers else nullcontext(),
+            self._workers.starting(core, sender) if self._workers else nullcontext(),
             # Persistent workers draw their seed once, in the first pass.
             shadow(core, "generator", torch.Generator())
             if skip and parts.persistent and self._earlier
@@ -132,7 +143,7 @@ class Reader:
         if trail is None:
             return
         if self._workers and self._parts.persistent:
-            if self._workers.drew or self._parts.is_stream:
+            if self._workers.drew or (self._parts.is_stream and not compat.starts_afresh(self._parts.source)):
                 self._earlier.append(trail)
             elif not self._earlier:
                 self._earlier = [replace(trail, drawn=1, exhausted=False)]
@@ -190,7 +201,8 @@ class Reader:
         parts, origin = self._parts, self._origin(trail)
         if parts.dispatched:  # the others only follow
             origin = self._ranks.collect(origin)[0]
-        if self._any(not origin or (self._workers is not None and self._workers.drew)):
+        unchecked = parts.is_stream and trail.digest is None  # a stream's state may leave something out
+        if self._any(not origin or unchecked or (self._workers is not None and self._workers.drew)):
             return None
         if self._remembers:
             self._catch_up()
@@ -227,7 +239,7 @@ class Reader:
         parts, latest = self._parts, trail.drawn - trail.run_up
         if parts.can_skip:
             return max(latest - latest % max(parts.workers, 1), 0)  # each batch goes to the worker that it went to
-        anchors = trail.anchors if self._keeper is not None else {}
+        anchors = trail.anchors if self._keeper is not None or self._relays else {}
         return max((index for index in anchors if index <= latest), default=0)
 
     def _read_again(self, trail: Trail, origin: int, end: int) -> tuple[Iterator[Any], int | None]:
@@ -240,9 +252,11 @@ class Reader:
             batches = self._started(trail, origin)
         else:
             follows = parts.dispatched and not self._trainer.is_world_process_zero()
-            batches = self._started(trail, position=None if follows else copy.deepcopy(trail.anchors[origin]))
-            if parts.padded and parts.workers == 0:
-                next(batches, _END)  # the pass's first batch, which its last is filled up from
+            position = None if follows else copy.deepcopy(trail.anchors[origin])
+            batches = self._started(trail, position=position)
+            head = 0 if follows else rows.head_batches(parts, position)
+            for _ in range(self._ranks.collect(head)[0] if parts.dispatched else head):
+                next(batches, _END)
         for offset in self._progress(end - origin, shown=not origin):
             if offset:
                 self._dice.set(trail.generators_before(origin + offset))

@@ -26,7 +26,7 @@ class Trail:
     index: The epoch that the data was told.
     start, habits: The generators, and the samplers' own state, before the first batch.
     skipped_rows: Rows left out at the start, as they were trained on with another batch size.
-    group_size: That batch size, if the order of the rows depends on it.
+    order: What else the sampler's order came from, where that may change with the batch size or the processes.
     drawn: Batches handed out.
     exhausted: One more was asked for, and there was none.
     random: Loading has drawn from a generator since the first batch.
@@ -40,7 +40,7 @@ class Trail:
     start: States
     habits: States
     skipped_rows: int = 0
-    group_size: int | None = None
+    order: dict[str, int | None] | None = None
     drawn: int = 0
     exhausted: bool = False
     random: bool = False

@@ -15,6 +15,7 @@ from torch.utils.data import get_worker_info
 
 from looptrainer import compat
 from looptrainer._data.chance import Dice, States
+from looptrainer._data.relay import Sender
 from looptrainer._shadow import shadow
 
 
@@ -32,20 +33,22 @@ class Workers:
         self._drew.fill_(True)
 
     @contextmanager
-    def starting(self, dataloader: Any) -> Iterator[None]:
+    def starting(self, dataloader: Any, sender: Sender | None) -> Iterator[None]:
         """Workers take copies of these two functions when they start."""
-        inside = _InWorker(dataloader.worker_init_fn, dataloader.collate_fn, self._drew)
+        inside = _InWorker(dataloader.worker_init_fn, dataloader.collate_fn, self._drew, sender)
         with shadow(dataloader, "worker_init_fn", inside.start), shadow(dataloader, "collate_fn", inside.collate):
             yield
 
 
 class _InWorker:
-    def __init__(self, start: Any, collate: Any, drew: torch.Tensor) -> None:
-        self._start, self._collate, self._drew = start, collate, drew
+    def __init__(self, start: Any, collate: Any, drew: torch.Tensor, sender: Sender | None) -> None:
+        self._start, self._collate, self._drew, self._sender = start, collate, drew, sender
+        self._worker = 0
         self._dice: Dice | None = None
         self._states: States = {}
 
     def start(self, worker: int) -> None:
+        self._worker = worker
         _outlive_signals()
         if self._start is not None:
             self._start(worker)
@@ -55,6 +58,8 @@ class _InWorker:
 
     def collate(self, rows: Any) -> Any:
         batch = self._collate(rows)
+        if self._sender is not None:
+            self._sender.send(self._worker)
         if self._dice is not None:
             self._dice.search()
             if self._dice.states() != self._states:
