@@ -12,7 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback
 
 from looptrainer import LoopOptions, LoopTrainer
 
-WARM_UP, EVERY, SAVES = 2, 5, 4
+WARM_UP, EVERY, SAVES = 3, 5, 3
 # SmolLM2-135M's shape. The weights are random, as their values don't change what a save costs.
 SHAPE = LlamaConfig(
     vocab_size=49152,

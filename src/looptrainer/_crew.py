@@ -231,6 +231,7 @@ class Crew:
         if self._samples and trainer.state.global_step % trainer.loop_options.sample_steps == 0:
             with self._residents.metrics.diverted():
                 self._samples.write(window.batches[0], trainer._get_output_dir(self._run.trial))
+        self.saver.make_ready()
         self._boundary.cross(declined=not updated)
         if self.feed.inside_epoch and not trainer.control.should_epoch_stop:  # else the epoch's end comes first
             self._boundary.stop_if_out_of_time()

@@ -69,6 +69,7 @@ from looptrainer._compat.reporting import (
 )
 from looptrainer._compat.saving import (
     best_metric_name,
+    deferred_states,
     has_own_rotation,
     large_files_deferred,
     rotate_own,

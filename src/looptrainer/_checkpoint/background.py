@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import threading
 from collections import defaultdict
 from typing import Any
 
@@ -16,15 +17,38 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return dense and type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
+def _tensors(state: Any) -> list[torch.Tensor] | None:
+    tensors = [leaf for leaf in leaves(state) if isinstance(leaf, torch.Tensor)]
+    return tensors if all(map(_is_plain, tensors)) else None
+
+
 class Copies:
     """One copy in main memory, used again for each save: filling new pages takes longer than copying does."""
 
     def __init__(self) -> None:
         self._in_use: list[torch.Tensor] = []
         self._spare: dict[int, list[torch.Tensor]] = defaultdict(list)
+        self._reserving: threading.Thread | None = None
+
+    def reserve(self, states: Any) -> None:
+        """Have a thread fill the pages for copies of `states`, so that the first save is as quick as the rest."""
+        storages = {(tensor.device, (s := tensor.untyped_storage()).data_ptr()): s for tensor in _tensors(states) or ()}
+        sizes = [storage.nbytes() for storage in storages.values()]
+
+        def fill() -> None:
+            for size in sizes:
+                self._spare[size].append(torch.zeros(size, dtype=torch.uint8, device="cpu"))
+
+        self._reserving = threading.Thread(target=fill, name="looptrainer-reserve")
+        self._reserving.start()
+
+    def await_reserve(self) -> None:
+        if self._reserving is not None:
+            self._reserving.join()
 
     def recycle(self) -> None:
         """The last copy has been written."""
+        self.await_reserve()
         self._spare.clear()
         while self._in_use:
             buffer = self._in_use.pop()
@@ -32,9 +56,9 @@ class Copies:
 
     def take(self, state: Any) -> Any:
         """A copy in which tied weights are still tied, or `None` if `state` has tensors of a special kind."""
-        tensors = [leaf for leaf in leaves(state) if isinstance(leaf, torch.Tensor)]
-        if not all(map(_is_plain, tensors)):
+        if (tensors := _tensors(state)) is None:
             return None
+        self.await_reserve()
         buffers: dict[tuple[torch.device, int], torch.Tensor] = {}
         copies: dict[int, Any] = {}
         for tensor in tensors:

@@ -64,7 +64,7 @@ class Saver:
         self._subclass_saves = subclass_saves
         self._ranks = Ranks(trainer.accelerator)
         self._copies = Copies()
-        self._may_defer = False
+        self._may_defer = self._ready = False
         self._open: _Save | None = None
         self._last: _Save | None = None
         self._unfinished: _Save | None = None
@@ -104,7 +104,14 @@ class Saver:
         finally:
             if self._unfinished is not None and self._unfinished.writer is not None:
                 wait([self._unfinished.writer])
+            self._copies.await_reserve()
             self._copies, self._progress = Copies(), lambda: None  # which would keep the trainer alive
+
+    def make_ready(self) -> None:
+        """After an update, when the optimizer has its state."""
+        if not self._ready and self._trainer.loop_options.background_save:
+            self._copies.reserve(compat.deferred_states(self._trainer))
+        self._ready = True
 
     @contextmanager
     def when_due(self) -> Iterator[None]:

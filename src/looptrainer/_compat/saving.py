@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -17,6 +16,7 @@ from looptrainer._compat.models import saves_adapter, uncompiled
 from looptrainer._shadow import shadow
 
 Job = Callable[[Path], None]
+Take = Callable[[Any], Any]
 
 
 def _class_overrides(trainer: Any, *names: str) -> bool:
@@ -72,32 +72,43 @@ def subclass_best(trainer: Any) -> str | None:
     return best
 
 
-@contextmanager
-def large_files_deferred(trainer: Any, folder: Path, take: Callable[[Any], Any], jobs: list[Job]) -> Iterator[None]:
-    """Have stock write all but the weights and the optimizer's state, and add jobs that write copies of those.
-
-    What a subclass saves in its own way is not put off: its code might read the live model.
-    """
-    with ExitStack() as stack:
-        if trainer.args.should_save and not _class_overrides(trainer, "_save", "save_model"):
-            stack.enter_context(_weights_deferred(trainer, take, jobs))
-        if trainer.args.should_save and not _class_overrides(trainer, "_save_optimizer_and_scheduler"):
-            stack.enter_context(_optimizer_deferred(trainer, folder, take, jobs))
-        yield
-
-
-def _weights_deferred(trainer: Any, take: Callable[[Any], Any], jobs: list[Job]) -> AbstractContextManager[None]:
+def _defers_weights(trainer: Any) -> bool:
+    """Not if any code might read the live weights: a subclass's, a quantizer's or a wrapper's. Nor if they're few."""
     model = uncompiled(trainer.model)
-    # An adapter is small, and a quantizer, an offloaded model or a wrapper reads the live weights.
-    if (
-        saves_adapter(model)
-        or getattr(model, "is_quantized", False)
-        or hasattr(model, "_hf_hook")
-        or hasattr(model, "module")
-    ):
-        return nullcontext()
-    if not isinstance(model, PreTrainedModel):
-        return _module_deferred(trainer, take, jobs)
+    special = getattr(model, "is_quantized", False) or hasattr(model, "_hf_hook") or hasattr(model, "module")
+    few = saves_adapter(model) or trainer.loop_options.save_trainable_only
+    return trainer.args.should_save and not (special or few or _class_overrides(trainer, "_save", "save_model"))
+
+
+def _defers_optimizer(trainer: Any) -> bool:
+    saves = trainer.args.should_save and not getattr(trainer.args, "save_only_model", False)  # from 4.36
+    return saves and not _class_overrides(trainer, "_save_optimizer_and_scheduler")
+
+
+def deferred_states(trainer: Any) -> list[Any]:
+    """What `large_files_deferred` takes copies of."""
+    owners = [trainer.model] * _defers_weights(trainer) + [trainer.optimizer] * _defers_optimizer(trainer)
+    return [owner.state_dict() for owner in owners]
+
+
+@contextmanager
+def large_files_deferred(trainer: Any, folder: Path, take: Take, jobs: list[Job]) -> Iterator[None]:
+    """Have stock write all but the weights and the optimizer's state, and add jobs that write copies of those."""
+    with ExitStack() as stack:
+        if _defers_weights(trainer):
+            pretrained = isinstance(uncompiled(trainer.model), PreTrainedModel)
+            stack.enter_context((_pretrained_deferred if pretrained else _module_deferred)(trainer, take, jobs))
+        optimizer = take(trainer.optimizer.state_dict()) if _defers_optimizer(trainer) else None
+        if optimizer is not None:
+            stack.enter_context(shadow(trainer.optimizer, "state_dict", dict))
+        yield
+    if optimizer is not None:
+        (folder / "optimizer.pt").unlink()
+        jobs.append(lambda final: torch.save(optimizer, final / "optimizer.pt"))
+
+
+def _pretrained_deferred(trainer: Any, take: Take, jobs: list[Job]) -> AbstractContextManager[None]:
+    model = uncompiled(trainer.model)
     save = model.save_pretrained
 
     def save_later(directory: str, state_dict: Any = None, **options: Any) -> None:
@@ -110,38 +121,23 @@ def _weights_deferred(trainer: Any, take: Callable[[Any], Any], jobs: list[Job])
     return shadow(model, "save_pretrained", save_later)
 
 
-@contextmanager
-def _module_deferred(trainer: Any, take: Callable[[Any], Any], jobs: list[Job]) -> Iterator[None]:
-    """Stock writes a plain module's file itself, so it is given nothing to write, which shows the file's name."""
+def _module_deferred(trainer: Any, take: Take, jobs: list[Job]) -> AbstractContextManager[None]:
+    """Stock writes a plain module's file itself. Given nothing to put in it, it shows the file's name and form."""
     save = trainer._save
 
     def save_later(output_dir: str, state_dict: Any = None) -> None:
-        if state_dict is None and trainer.loop_options.save_trainable_only:
-            return save(output_dir)  # type: ignore[no-any-return]
         copied = take(trainer.model.state_dict() if state_dict is None else state_dict)
         save(output_dir, state_dict=state_dict if copied is None else {})
         if copied is None:
-            return None
-        name = "model.safetensors" if Path(output_dir, "model.safetensors").exists() else "pytorch_model.bin"
-        metadata = None
-        if name.endswith(".safetensors"):
-            with safetensors.safe_open(os.path.join(output_dir, name), framework="pt") as file:
+            return
+        empty = Path(output_dir, "model.safetensors")
+        if empty.exists():
+            with safetensors.safe_open(str(empty), framework="pt") as file:
                 metadata = file.metadata()
-            jobs.append(lambda folder: safetensors.torch.save_file(copied, str(folder / name), metadata=metadata))
+            jobs.append(lambda folder: safetensors.torch.save_file(copied, str(folder / empty.name), metadata))
         else:
-            jobs.append(lambda folder: torch.save(copied, folder / name))
-        return Path(output_dir, name).unlink()
+            empty = empty.with_name("pytorch_model.bin")
+            jobs.append(lambda folder: torch.save(copied, folder / empty.name))
+        empty.unlink()
 
-    with shadow(trainer, "_save", save_later):
-        yield
-
-
-@contextmanager
-def _optimizer_deferred(trainer: Any, folder: Path, take: Callable[[Any], Any], jobs: list[Job]) -> Iterator[None]:
-    saves = not getattr(trainer.args, "save_only_model", False)  # from 4.36
-    copied = take(trainer.optimizer.state_dict()) if saves else None
-    with nullcontext() if copied is None else shadow(trainer.optimizer, "state_dict", dict):
-        yield
-    if copied is not None:
-        (folder / "optimizer.pt").unlink()
-        jobs.append(lambda folder: torch.save(copied, folder / "optimizer.pt"))
+    return shadow(trainer, "_save", save_later)
