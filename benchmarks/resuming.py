@@ -66,4 +66,4 @@ def measure(name):
 
 
 if __name__ == "__main__":
-    contest(__doc__, list(CONTENDERS), measure, rounds=5)
+    contest(__doc__, list(CONTENDERS), measure)
