@@ -1,6 +1,7 @@
 """The project's tasks. `python dev.py --list` shows them."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -40,22 +41,28 @@ def quickstart(session):
     run(session, "python", str(script), *session.posargs)
 
 
+def test(session, group, *arguments):
+    install(session, f"trl<={cells.CELLS[cells.NEWEST]['trl']}", *environments.TEST_GROUP, "--group", group)
+    run(session, "python", "-m", "pytest", "-q", "--disable-warnings", *arguments, *session.posargs)
+
+
 @nox.session
 def tests(session):
     """Run the test suite on the newest tested release; add --slow for the real model and the long chaos test."""
-    install(session, f"trl<={cells.CELLS[cells.NEWEST]['trl']}", *environments.TEST_GROUP, "--group", "companions")
-    run(
-        session,
-        "python",
-        "-m",
-        "pytest",
-        "-q",
-        "-n",
-        "auto",
-        "--maxprocesses=4",
-        "--disable-warnings",
-        *session.posargs,
-    )
+    test(session, "companions", "-n", "auto", "--maxprocesses=4")
+
+
+@nox.session
+def integrations(session):
+    """Run other libraries' trainers, PEFT, FSDP and DeepSpeed on the loop. DeepSpeed needs Linux and g++."""
+    test(session, "integrations", "tests/integrations")
+
+
+@nox.session
+def gpu(session):
+    """Run the tests that need a CUDA device. Without one they are skipped."""
+    session.env["LOOPTRAINER_TEST_GPU"] = os.environ.get("LOOPTRAINER_TEST_GPU", "1")
+    test(session, "test", "tests/gpu", "-rs")
 
 
 @nox.session

@@ -4,7 +4,12 @@ import os
 import pytest
 
 # Before torch loads: results must not depend on the machine's GPUs or cores, and workers are forked.
-os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+if os.environ.get("LOOPTRAINER_TEST_GPU"):  # one device, or Trainer would use DataParallel
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+else:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers report their use
 
 pytest.register_assert_rewrite("tests.harness")
 

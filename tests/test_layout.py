@@ -17,13 +17,14 @@ ROWS = [
     {"run", "options", "_shadow", "_notices", "_generators", "_modules", "_ranks"},
     {"_compat", "compat"},
     {"_count_use", "_ledger", "_metrics", "_objective", "_origins", "_retry", "_samples", "_signals", "_subclasses"},
-    {"_agreement", "_checkpoint", "_evaluation", "_guard", "_replay", "_weighing"},
+    {"_agreement", "_bypass", "_checkpoint", "_evaluation", "_guard", "_replay", "_weighing"},
     {"_data", "_splitter", "_trained"},
     {"_passes", "_reports"},
     {"_boundary", "_progress"},
     {"_residents"},
     {"_crew"},
     {"trainer"},
+    {"_with_loop"},
     {"_doctor", "cli", "__main__", "__init__"},
 ]
 OUTSIDE_COMPAT = sorted(name for name in MODULES if name.split(".")[0] not in ROWS[1])
@@ -74,6 +75,7 @@ def test_compat_is_entered_by_its_front(name):
 def test_only_compat_probes_upstream(name):
     allowed = {
         "_subclasses": {"signature", "TypeError", "__func__"},  # of the user's own overrides
+        "_with_loop": {"signature"},  # to show it with one more parameter
         "_doctor": {"FEATURES"},  # which it prints
     }
     assert probes(MODULES[name]) <= allowed.get(name, set())

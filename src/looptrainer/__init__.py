@@ -6,15 +6,23 @@ from typing import TYPE_CHECKING, Any
 from looptrainer._compat.releases import check_installed_release
 
 if TYPE_CHECKING:
+    from looptrainer._with_loop import with_loop
     from looptrainer.options import LoopOptions
     from looptrainer.run import Plan, Run, Window
     from looptrainer.trainer import LoopTrainer
 
-__all__ = ["LoopOptions", "LoopTrainer", "Plan", "Run", "Window"]
+__all__ = ["LoopOptions", "LoopTrainer", "Plan", "Run", "Window", "with_loop"]
 __version__ = "0.1.0"
 
 # Imported on first use, so that the command line answers without loading torch.
-_HOMES = {"LoopOptions": "options", "LoopTrainer": "trainer", "Plan": "run", "Run": "run", "Window": "run"}
+_HOMES = {
+    "LoopOptions": "options",
+    "LoopTrainer": "trainer",
+    "Plan": "run",
+    "Run": "run",
+    "Window": "run",
+    "with_loop": "_with_loop",
+}
 
 check_installed_release()
 

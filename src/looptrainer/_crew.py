@@ -50,7 +50,7 @@ class Crew:
         self, trainer: Any, run: Run, stock_loop: Callable[..., Any], residents: Residents, own: list[str]
     ) -> None:
         """Has stock set the run up, and fills in `run`."""
-        check_options(trainer, residents)
+        check_options(trainer, residents, own)
         started, options, additions = time.monotonic(), trainer.loop_options, residents.additions
         self._trainer, self._run, self._residents, self.own = trainer, run, residents, own
         self._origin = origin = residents.carried or Origin.read(trainer, additions, run.checkpoint, residents.ended)
@@ -78,7 +78,9 @@ class Crew:
         kept = metrics, residents.history, lineage
         self._reports = reports = Reports(trainer, run, self.ledger, self._guard, saver, kept, agreement)
         self._boundary = Boundary(trainer, reports, saver, self._signals, notices, started)
-        self._progress = Progress(trainer, handover, self.feed, self.ledger, self._guard, reports, metrics, lineage)
+        self._progress = Progress(
+            trainer, handover, self.feed, self.ledger, self._guard, reports, metrics, lineage, self.trained
+        )
         self._samples = Samples(trainer, options) if options.sample_steps else None
         self.needs_closure = False
         if "loss_and_metrics" in own:
@@ -104,6 +106,8 @@ class Crew:
                 residents.additions.registry.restore(dict(self._origin.registered), self._notices.warn)
             self.trained.update()
             self.trained.zero_outside()
+            if self._origin.progress is not None:
+                self.trained.load(self._origin.progress["outside"])
             with self.saver.attached(self._progress.state, self._origin.step if self._run.checkpoint else None):
                 yield
         except Exception as error:
@@ -132,6 +136,14 @@ class Crew:
         self.needs_closure = compat.needs_closure(trainer.optimizer)
         self._replay.enabled |= self.needs_closure
         trainer.accelerator.sync_gradients = True
+        if trainer.loop_options.nonfinite != "stock":
+            compat.watch_engine(trainer)
+        sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+        if sharded and trainer.args.save_on_each_node and compat.spans_nodes(trainer.args):
+            self._notices.warn(
+                "With FSDP or DeepSpeed no node's own folder holds a whole checkpoint, so this run can't be resumed "
+                "from them. Save to a folder that all nodes share, without save_on_each_node."
+            )
         if fault := compat.sync_fault(trainer):
             self._notices.corrected(fault)
 

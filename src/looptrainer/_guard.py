@@ -70,7 +70,13 @@ class Guard:
         bad = None if math.isfinite(norm) else self._first_bad()
         no_gradient = self._checks_gradients and not self._parameters  # the update may be made from the loss itself
         labelled = self._learned or (math.isfinite(loss) and loss != 0) or any(map(_has_labels, window.batches))
-        spoilt = bad is not None or (no_gradient and not math.isfinite(loss))
+        engine = compat.engine_verdict(trainer)
+        if engine == "applied":
+            raise RuntimeError(
+                f"The gradient is not finite (NaN or inf) at step {trainer.state.global_step + 1}, and DeepSpeed has "
+                "applied it. Resume from the last checkpoint, with ZeRO and a DeepSpeed that skips such updates."
+            )
+        spoilt = bad is not None or engine is not None or (no_gradient and not math.isfinite(loss))
         any_spoilt, any_lost, any_labelled = map(bool, self._ranks.tally([spoilt, not math.isfinite(loss), labelled]))
         self._ledger.book(finite=not any_lost)
         self._steps += 1
@@ -108,7 +114,8 @@ class Guard:
         if compat.scales_loss(self._trainer):  # an overflow is the scaler's way of finding its scale
             return
         name = next(filter(None, self._ranks.collect(bad)), None)
-        cause = "The loss" if name is None else f"The gradient of {name}"
+        unnamed = "The gradient" if self._trainer.is_deepspeed_enabled else "The loss"
+        cause = unnamed if name is None else f"The gradient of {name}"
         cause += f" is not finite (NaN or inf) at step {self._trainer.state.global_step + 1}"
         self._in_a_row += 1
         if self._mode == "raise" or self._in_a_row >= _MOST_IN_A_ROW:

@@ -83,7 +83,8 @@ class Ledger:
         """Processes can leave a window together only if they talk after each micro-batch; they do if one might."""
         events = ("on_step_begin", "on_substep_end")
         heard = self._ranks.any(any(compat.listens(self._trainer, event) for event in events))
-        self._substeps_heard = heard or self._ranks.count == 1
+        # DeepSpeed's partial gradient can't be cleared, so there a window is always finished.
+        self._substeps_heard = (heard or self._ranks.count == 1) and not self._trainer.is_deepspeed_enabled
 
     def open(self, window: Window) -> None:
         self._batches, self._sums = window.batches, []

@@ -38,6 +38,22 @@ def watching(model: torch.nn.Module, observe: Callable[[list[Any], Any], None]) 
     return shadow(model, "forward", watched)
 
 
+@contextmanager
+def calls_without_gradients(model: torch.nn.Module) -> Iterator[list[tuple[Any, Any, Any]]]:
+    """Collects the arguments, keywords and outputs of each such forward pass."""
+    forward, calls = model.forward, []
+
+    @functools.wraps(forward)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        outputs = forward(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            calls.append((args, kwargs, outputs))
+        return outputs
+
+    with shadow(model, "forward", watched):
+        yield calls
+
+
 def leaves(value: Any) -> Iterator[Any]:
     """What nested dicts, lists and tuples hold."""
     if isinstance(value, (Mapping, list, tuple)):

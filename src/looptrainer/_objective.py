@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from looptrainer._modules import watching
+from looptrainer import compat
+from looptrainer._modules import calls_without_gradients, watching
 from looptrainer._shadow import shadow
 
 HOOKS = ("loss_and_metrics", "extra_losses")
@@ -50,6 +52,7 @@ class Objective:
     def __init__(self, trainer: Any, hooks: list[str]) -> None:
         self._trainer, self.hooks = trainer, hooks
         self._inside = False
+        self._count: Any = None
         self.calls = self.backwards = 0
 
     @contextmanager
@@ -65,11 +68,11 @@ class Objective:
             return weighted(stand_in, setting.scale(kwargs.get("num_items_in_batch")))
 
         def with_hooks(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._inside:
-                return plain(model, inputs, *args, **kwargs)
-            self._inside, self.calls = True, self.calls + 1
             # By keyword, as stock passes them.
             kwargs.update(zip(("return_outputs", "num_items_in_batch"), args, strict=False))
+            if self._inside:
+                return self._inner_loss(partial(plain, model, inputs), setting, kwargs)
+            self._inside, self.calls, self._count = True, self.calls + 1, kwargs.get("num_items_in_batch")
             try:
                 loss, outputs = self._total(plain, setting, model, inputs, kwargs)
             finally:
@@ -79,6 +82,16 @@ class Objective:
         with shadow(self._trainer, "compute_loss", with_hooks if self.hooks else unless_backpropagated):
             yield
 
+    def _inner_loss(self, plain: Callable[..., Any], setting: Setting, kwargs: dict[str, Any]) -> Any:
+        """`compute_loss` for a hook, which expects a mean. GRPO's, for one, is its share of the window in any case."""
+        if not compat.declared_scaling(self._trainer) or kwargs.get("num_items_in_batch") is not None:
+            return plain(**kwargs)
+        result, weight = plain(**{**kwargs, **compat.count_keyword(self._count)}), setting.scale(self._count)
+        inverse = torch.where(weight > 0, 1 / weight, 0.0) if torch.is_tensor(weight) else 1 / weight
+        if kwargs.get("return_outputs"):
+            return weighted(result[0], inverse), *result[1:]
+        return weighted(result, inverse)
+
     def _total(self, plain: Any, setting: Setting, model: Any, inputs: Any, kwargs: dict[str, Any]) -> tuple[Any, Any]:
         extra, count = "extra_losses" in self.hooks, kwargs.get("num_items_in_batch")
         wants_outputs = extra or kwargs.get("return_outputs", False)
@@ -87,13 +100,31 @@ class Objective:
             mean, outputs = self._whole_loss(setting, model, inputs, wants_outputs)
             loss = weighted(mean, setting.scale(count))
         else:
-            loss, outputs = plain(model, inputs, **{**kwargs, "return_outputs": True})
+            loss, outputs = self._with_outputs(
+                partial(plain, model, inputs, **{**kwargs, "return_outputs": True}), model, extra and setting.trains
+            )
             if self.backwards > backwards and not loss.requires_grad:
                 loss = weighted(self._term("compute_loss", loss, setting, True), setting.scale(count))
         if extra:
             for term in self._extra_terms(setting, original, outputs):
                 loss = loss + weighted(term, setting.scale(count))
         return loss, {} if outputs is None else outputs
+
+    def _with_outputs(self, compute_loss: Callable[[], Any], model: Any, for_gradients: bool) -> tuple[Any, Any]:
+        """The loss and the model's outputs. Outputs of a pass without gradients are computed again with them."""
+        redo = for_gradients and compat.may_detach_outputs(self._trainer)
+        try:
+            with ExitStack() as stack:
+                calls = stack.enter_context(calls_without_gradients(model)) if redo else []
+                loss, outputs = compute_loss()
+        except ValueError as error:
+            if "extra_losses" not in self.hooks or not compat.refuses_outputs(error):
+                raise
+            raise RuntimeError(
+                f"extra_losses() needs the model's outputs, which {type(self._trainer).__name__} doesn't return. "
+                "Override loss_and_metrics() instead, and add your term to the loss that super() gives."
+            ) from error
+        return loss, next((model(*args, **kwargs) for args, kwargs, given in calls if given is outputs), outputs)
 
     def _whole_loss(self, setting: Setting, model: Any, inputs: Any, wants_outputs: bool) -> tuple[torch.Tensor, Any]:
         first: list[Any] = []

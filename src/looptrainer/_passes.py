@@ -18,7 +18,7 @@ from looptrainer._objective import HOOKS, Objective, Setting, weighted
 from looptrainer._origins import marking_outputs, origin
 from looptrainer._ranks import Ranks
 from looptrainer._replay import Replay
-from looptrainer._splitter import Cut, backward_scaled
+from looptrainer._splitter import Cut
 from looptrainer._trained import Trained
 from looptrainer._weighing import Weighing
 from looptrainer.run import Run, Window
@@ -89,11 +89,8 @@ class Passes:
                     break
                 for piece in span:
                     inputs = copy.copy(cut.window.batches[piece])  # a step may pop keys, and be run again
-                    if (factor := cut.factors[piece]) == 1:
-                        losses.append(self._gradients(cut.window, piece, inputs))
-                    else:
-                        with backward_scaled(self._trainer.accelerator, factor):
-                            losses.append(self._gradients(cut.window, piece, inputs) * factor)
+                    with compat.backward_scaled(self._trainer.accelerator, cut.factors[piece]):
+                        losses.append(weighted(self._gradients(cut.window, piece, inputs), cut.factors[piece]))
                 ledger.end(index, inputs if cut.window is window else window.batches[index])
         return losses
 
@@ -114,6 +111,8 @@ class Passes:
     def loss(self, window: Window) -> torch.Tensor:
         """The window's loss over all processes, with no gradients and no dropout."""
         trainer, model, count = self._trainer, self._run.model, window.num_items
+        if compat.shards_sequences(trainer):
+            raise RuntimeError("window_loss() can't be used with context or sequence parallelism.")
         parts = []
         if self._window is not None and not model.training:  # as training_step would, after an evaluation
             model.train()

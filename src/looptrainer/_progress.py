@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from looptrainer import compat
-from looptrainer._checkpoint import manifest, settings
+from looptrainer._checkpoint import codec, manifest, settings
 from looptrainer._checkpoint.additions import Additions
 from looptrainer._checkpoint.lineage import Lineage
 from looptrainer._data.feed import Feed
@@ -19,6 +19,7 @@ from looptrainer._guard import Guard
 from looptrainer._ledger import Ledger
 from looptrainer._metrics import Metrics
 from looptrainer._reports import Reports
+from looptrainer._trained import Trained
 
 
 @dataclass
@@ -66,6 +67,7 @@ class Progress:
     reports: Reports
     metrics: Metrics
     lineage: Lineage
+    trained: Trained
 
     def state(self) -> dict[str, Any]:
         trainer = self.trainer
@@ -73,10 +75,12 @@ class Progress:
             "place": vars(self.feed.place()),
             "loss": self.ledger.state(),
             "metrics": self.metrics.training.state(),
+            "outside": self.trained.state(),
             "guard": self.guard.state(),
             "owed": self.reports.owed(),
             "stopped_by": self.reports.stopped_by,
             "callbacks": compat.callback_states(trainer),
+            "subclass": {name: value for name, value in compat.peer_state(trainer).items() if codec.can_encode(value)},
             "scores": self.lineage.state(trainer),
             "settings": {"declared": self.handover.declared, "rates": settings.scheduled_rates(trainer.lr_scheduler)},
         }
@@ -112,6 +116,7 @@ class Progress:
             self.ledger.load(saved["loss"])
             self.metrics.training.load(saved["metrics"])
             compat.restore_callbacks(trainer, saved["callbacks"])
+            compat.load_peer_state(trainer, saved["subclass"], saved["place"]["shape"] == self.feed.shape)
             if not trainer.is_deepspeed_enabled:
                 settings.apply_changes(trainer, self.handover.declared, saved["settings"])
 

@@ -7,11 +7,15 @@ from typing import Any
 
 from transformers.trainer_utils import HubStrategy
 
+from looptrainer import compat
 from looptrainer._checkpoint.additions import Additions
 from looptrainer._checkpoint.lineage import Lineage
 from looptrainer._evaluation.history import History
 from looptrainer._metrics import Metrics
+from looptrainer._objective import HOOKS
 from looptrainer._progress import Origin
+
+_IN_THE_STEP = ("compute_gradients", "clip_gradients", "optimizer_step", "zero_gradients")
 
 
 @dataclass
@@ -23,6 +27,7 @@ class Residents:
     Attributes:
         ended: From the checkpoint that `train()` has chosen.
         carried: What an attempt that ran out of memory leaves to the next.
+        reached: Inside `train()`, whether it has got to our loop.
     """
 
     metrics: Metrics = field(default_factory=Metrics)
@@ -32,10 +37,15 @@ class Residents:
     evaluating: bool = False
     ended: list[int] | None = None
     carried: Origin | None = None
+    reached: bool | None = None
+
+    def note_reached(self) -> None:
+        if self.reached is not None:
+            self.reached = True
 
 
-def check_options(trainer: Any, residents: Residents) -> None:
-    """Refuse, before any work, options that can't be honoured."""
+def check_options(trainer: Any, residents: Residents, own: list[str]) -> None:
+    """Refuse, before any work, options and overrides (`own`) that can't be honoured."""
     options, args = trainer.loop_options, trainer.args
     if options.eval_on_start and trainer.eval_dataset is None:
         raise ValueError("LoopOptions.eval_on_start needs an eval_dataset.")
@@ -46,4 +56,18 @@ def check_options(trainer: Any, residents: Residents) -> None:
         raise ValueError("LoopOptions.split_on_oom works on one process only: the others would wait. Leave it off.")
     if options.save_trainable_only and args.push_to_hub and args.hub_strategy != HubStrategy.END:
         raise ValueError("LoopOptions.save_trainable_only would push incomplete models. Set hub_strategy='end'.")
+    if trainer.is_deepspeed_enabled:
+        cause = "DeepSpeed, which keeps the gradients to itself and clips and updates inside the backward pass"
+        _refuse(trainer, own, _IN_THE_STEP, cause)
+    if compat.shards_sequences(trainer):
+        cause = "context or sequence parallelism, where a process holds only a part of each row"
+        _refuse(trainer, own, ("compute_gradients", *HOOKS), cause)
     residents.history.check(trainer)
+
+
+def _refuse(trainer: Any, own: list[str], names: tuple[str, ...], cause: str) -> None:
+    if found := [name for name in names if name in own]:
+        raise ValueError(
+            f"{type(trainer).__name__} overrides {' and '.join(found)}, which can't work with {cause}. "
+            "Use DDP or FSDP, or drop the override."
+        )

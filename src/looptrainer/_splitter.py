@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,7 +13,6 @@ import torch
 from looptrainer import compat
 from looptrainer._metrics import Metrics
 from looptrainer._notices import Notices
-from looptrainer._shadow import shadow
 from looptrainer._weighing import Weighing, labelled
 from looptrainer.run import Window
 
@@ -123,10 +121,3 @@ class Splitter:
         if not torch.is_tensor(labels) or labels.is_floating_point():
             return _rows(piece)
         return int(labelled(labels, shift=labels.ndim > 1 and compat.predicts_next_token(self._trainer)))
-
-
-@contextmanager
-def backward_scaled(accelerator: Any, factor: float) -> Iterator[None]:
-    backward = accelerator.backward
-    with shadow(accelerator, "backward", lambda loss, **options: backward(loss * factor, **options)):
-        yield

@@ -20,7 +20,7 @@ PHASES = {
     "run_evaluation": ("run",),
     "finalize": ("run",),
 }
-_HOOKS = {"loss_and_metrics": ("model", "inputs"), "extra_losses": ("inputs", "outputs")}
+LOSS_HOOKS = {"loss_and_metrics": ("model", "inputs"), "extra_losses": ("inputs", "outputs")}
 
 
 def check_subclass(cls: type, base: type) -> None:
@@ -32,7 +32,7 @@ def check_subclass(cls: type, base: type) -> None:
                 f"{cls.__name__} puts {ours.__name__} before {later.__name__}, which would hide parts of "
                 f"{later.__name__} from the loop. Write: class {cls.__name__}({later.__name__}, {ours.__name__})"
             )
-    for name, parameters in (PHASES | _HOOKS).items():
+    for name, parameters in (PHASES | LOSS_HOOKS).items():
         if fault := _signature_fault(cls, name, parameters):
             raise TypeError(
                 f"{cls.__name__}.{name} overrides a part of the loop, but {fault}. "

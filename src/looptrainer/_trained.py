@@ -27,6 +27,22 @@ class Trained:
         """Those in the trainer's or a registered optimizer that the model doesn't hold."""
         return [p for parameters in self._outside.values() for p in parameters if p.requires_grad]
 
+    def state(self) -> list[torch.Tensor]:
+        """Their values, which no file of stock's has. A loss of sentence-transformers can hold a classifier."""
+        return [parameter.detach() for parameter in self._unregistered()]
+
+    def load(self, values: list[torch.Tensor]) -> None:
+        parameters = self._unregistered()
+        if [parameter.shape for parameter in parameters] == [value.shape for value in values]:
+            for parameter, value in zip(parameters, values, strict=True):
+                parameter.detach().copy_(value)
+
+    def _unregistered(self) -> list[torch.Tensor]:
+        modules = [obj for obj in self._additions.registry.objects.values() if isinstance(obj, torch.nn.Module)]
+        registered = {id(parameter) for module in modules for parameter in module.parameters()}
+        found = (parameter for parameters in self._outside.values() for parameter in parameters)
+        return [p for p in found if id(p) not in registered and type(p) in (torch.Tensor, torch.nn.Parameter)]
+
     def zero_outside(self) -> None:
         for optimizer in self._outside:
             optimizer.zero_grad(set_to_none=True)

@@ -102,6 +102,7 @@ class Weighing:
             self._own_loss_checked(count, is_share),
             compat.count_delivered(trainer, count, self._length, self._notices.corrected),
             compat.backward_divisor(trainer, int(divisor) if divisor.denominator == 1 else float(divisor)),
+            compat.engine_divisor(trainer, float(divisor)),
         ):
             loss = stock_step(model, inputs, *compat.count_argument(count))
         self._share = None
@@ -131,6 +132,7 @@ class Weighing:
 
         call = partial(stock_loss, model, inputs, return_outputs=outputs, **compat.count_keyword(count))
         ours_to_mend = compat.declared_scaling(trainer) is None and not compat.has_loss_function(trainer)
+        ours_to_mend &= not compat.shards_sequences(trainer)  # a part of a row can't be run or counted alone
         if not (ours_to_mend and compat.model_gets_count(trainer, count) and self._share_is_partial):
             return call()
         smoothed = compat.smoother_lacks_count(trainer) and "labels" in inputs

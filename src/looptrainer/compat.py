@@ -41,6 +41,7 @@ from looptrainer._compat.loaders import (
     in_saved_order,
     is_worker_watch,
     named_parts,
+    order_follows_batch_size,
     order_of,
     position_keeper,
     skips_in_own_way,
@@ -49,13 +50,14 @@ from looptrainer._compat.loaders import (
 )
 from looptrainer._compat.models import (
     can_generate,
-    counters_noted,
     needs_closure,
     predicts_next_token,
     saves_adapter,
     tokenizer,
     uncompiled,
 )
+from looptrainer._compat.parallel import backward_scaled, engine_divisor, engine_verdict, shards_sequences, watch_engine
+from looptrainer._compat.peers import counters_noted, load_peer_state, may_detach_outputs, peer_state, refuses_outputs
 from looptrainer._compat.releases import coverage, installed
 from looptrainer._compat.reporting import (
     count_tokens_after,
@@ -72,10 +74,12 @@ from looptrainer._compat.saving import (
     deferred_states,
     has_own_rotation,
     large_files_deferred,
+    listed_by_subclass,
     rotate_own,
     rotation_withheld,
     save_redirected,
     subclass_best,
+    weights_on_each_node,
 )
 from looptrainer._compat.scaling import (
     backward,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from functools import cached_property, partial
@@ -12,7 +11,7 @@ import torch
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from looptrainer import compat
+from looptrainer import _bypass, compat
 from looptrainer._checkpoint.choice import choose
 from looptrainer._checkpoint.registry import Stateful
 from looptrainer._checkpoint.saver import Saver
@@ -54,6 +53,7 @@ class LoopTrainer(Trainer):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         check_subclass(cls, LoopTrainer)
+        _bypass.watch_train(cls, LoopTrainer)
 
     def __init__(
         self, model: Any = None, args: Any = None, *more: Any, loop_options: LoopOptions | None = None, **named: Any
@@ -134,7 +134,7 @@ class LoopTrainer(Trainer):
     def clip_gradients(self, run: Run) -> torch.Tensor | None:
         """Clip to `max_grad_norm`; return the norm before clipping, to be logged as `grad_norm`."""
         norm = compat.clip_gradients(self, run.model, unscale=self._crew.overrides("optimizer_step"))
-        return None if norm is None else torch.as_tensor(norm)
+        return torch.tensor(norm, dtype=torch.float64) if isinstance(norm, (int, float)) else norm
 
     def optimizer_step(self, run: Run, window: Window) -> bool | None:
         """Change the weights. An override returns `False` to decline: the schedule then stays where it is."""
@@ -217,7 +217,8 @@ class LoopTrainer(Trainer):
         if resume_from_checkpoint not in (None, False):
             resume_from_checkpoint, residents.ended = choose(self, resume_from_checkpoint)
         try:
-            return super().train(resume_from_checkpoint, trial, ignore_keys_for_eval, **kwargs)
+            with _bypass.entering(self, LoopTrainer):
+                return super().train(resume_from_checkpoint, trial, ignore_keys_for_eval, **kwargs)
         finally:
             # Not in the loop itself: auto_find_batch_size enters that again after an error.
             residents.ended = residents.carried = None
@@ -234,7 +235,9 @@ class LoopTrainer(Trainer):
         self._train_batch_size = batch_size or self._train_batch_size
         if resume_from_checkpoint is not None:
             self._train_batch_size = compat.resumed_batch_size(self, self._train_batch_size)
-        if self._loop_must_be_stock():
+        self._loop_residents.note_reached()
+        if (reason := compat.reason_for_stock_loop(self)) is not None:
+            _bypass.report(self, LoopTrainer, f"has to run stock Trainer's loop, because {reason}")
             return super()._inner_training_loop(
                 self._train_batch_size, args or self.args, resume_from_checkpoint, trial, ignore_keys_for_eval
             )
@@ -323,19 +326,6 @@ class LoopTrainer(Trainer):
         if self._loop_crew is None:
             raise RuntimeError("This only works inside train(), after super().prepare(run).")
         return self._loop_crew
-
-    def _loop_must_be_stock(self) -> bool:
-        reason = compat.reason_for_stock_loop(self)
-        if reason is None:
-            return False
-        skipped = overridden(self, LoopTrainer, *PHASES, *HOOKS)
-        skipped += ["loop_options"] * (self.loop_options != LoopOptions())
-        skipped += ["registered state"] * bool(self._loop_residents.additions.registry.objects)
-        message = f"{type(self).__name__} has to run stock Trainer's loop, because {reason}"
-        if skipped:
-            raise RuntimeError(f"{message}. That would skip its own {', '.join(skipped)}: drop one or the other.")
-        warnings.warn(f"{message}.", stacklevel=2)
-        return True
 
     def _loop_clean_up(self) -> None:
         compat.remove_neftune(self)

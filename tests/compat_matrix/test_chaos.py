@@ -1,5 +1,6 @@
 """Kill real training processes at random moments, start them again, and expect the uninterrupted run's weights."""
 
+import itertools
 import multiprocessing
 import random
 import shutil
@@ -12,6 +13,7 @@ import pytest
 import torch
 from transformers import TrainerCallback
 
+from looptrainer import LoopTrainer
 from tests.harness import ranks
 from tests.harness.case import isolated, looping
 from tests.harness.oracle import flat
@@ -42,11 +44,19 @@ class Promises(TrainerCallback):
         self.saved.value = state.global_step
 
 
-def train(rank, count, meeting, background, started, saved):
+class Adding(LoopTrainer):
+    """A subclass's save takes another path to its commit."""
+
+    def _save_checkpoint(self, *args, **kwargs):
+        super()._save_checkpoint(*args, **kwargs)
+        Path(f"out/checkpoint-{self.state.global_step}/extra-{self.args.process_index}").write_text("whole")
+
+
+def train(rank, count, meeting, base, started, saved):
     if count == 2:
         ranks.join(rank, meeting)
     with isolated():
-        trainer = given(CASE, callbacks=lambda: [Promises(saved)]).build(looping(background_save=background))
+        trainer = given(CASE, callbacks=lambda: [Promises(saved)]).build(base)
         started.value = 1
         try:
             trainer.train(resume_from_checkpoint=True)
@@ -57,12 +67,10 @@ def train(rank, count, meeting, background, started, saved):
     torch.save((flat(trainer.model).tolist(), history(trainer)), f"result-{rank}")
 
 
-def attempt(count, background, saved, seconds, victim):
+def attempt(count, base, saved, seconds, victim):
     """Returns how long it trained, or `None` if the kill came first."""
     meeting, started = tempfile.mkdtemp(dir=Path.cwd()), FORK.RawValue("i")  # no lock to die with
-    processes = [
-        FORK.Process(target=train, args=(rank, count, meeting, background, started, saved)) for rank in range(count)
-    ]
+    processes = [FORK.Process(target=train, args=(rank, count, meeting, base, started, saved)) for rank in range(count)]
     for process in processes:
         process.start()
     while not started.value and all(process.is_alive() for process in processes):
@@ -93,13 +101,19 @@ def results(count):
 @pytest.mark.parametrize("count", [1, 2], ids=["one", "two"])
 def test_sigkill_at_random_moments(count, background, kills):
     CASE.but(max_steps=1, output_dir="imports").train(looping())  # so that no child spends its time on them
-    duration = attempt(count, False, FORK.RawValue("i"), 120, 0)
+    duration = attempt(count, LoopTrainer, FORK.RawValue("i"), 120, 0)
     expected, dice, done = results(count), random.Random(f"{count} {background}"), 0
+    classes = itertools.cycle([LoopTrainer, Adding])
     while done < kills:
         saved = FORK.RawValue("i")
         while True:
             seconds = dice.uniform(0, duration / 3) if done < kills else 120
-            if attempt(count, background, saved, seconds, dice.randrange(count)) is not None:
+            if (
+                attempt(
+                    count, looping(next(classes), background_save=background), saved, seconds, dice.randrange(count)
+                )
+                is not None
+            ):
                 break
             done += 1
             assert seconds < 120, "the run hung"

@@ -1,6 +1,7 @@
 """Swapping the class name changes nothing that a user can observe."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -11,8 +12,9 @@ from transformers import EarlyStoppingCallback
 
 from tests.harness import stock
 from tests.harness.callbacks import at
-from tests.harness.case import PLAIN_SGD, Case, looping
+from tests.harness.case import DEFAULTS, PLAIN_SGD, Case, looping
 from tests.harness.differential import compare
+from tests.harness.peers import mixed
 from tests.harness.stock import needs
 from tests.harness.tasks import TASKS, with_lora
 
@@ -418,19 +420,20 @@ def test_stock_methods_are_called_as_stock_calls_them():
     assert {"training_step", "_save_checkpoint"} <= {name for name, *_ in compare(case).output}
 
 
-def test_seq2seq_trainer_as_the_first_base():
-    def mix(base):
-        return (
-            transformers.Seq2SeqTrainer
-            if base is transformers.Trainer
-            else type("T", (transformers.Seq2SeqTrainer, base), {})
-        )
-
+def test_seq2seq_trainer_with_generation():
     def arguments(model):
-        options = {"output_dir": "out", "use_cpu": True, "report_to": [], "remove_unused_columns": False}
-        return {"args": transformers.Seq2SeqTrainingArguments(**options, disable_tqdm=True)}
+        options = {**DEFAULTS, **case.options, "predict_with_generate": True, "generation_max_length": 6}
+        return {
+            "args": stock.arguments(transformers.Seq2SeqTrainingArguments, **options),
+            "compute_metrics": lambda result: {
+                "tokens": float(result.predictions.sum()),
+                "axes": result.predictions.ndim,
+            },
+            "eval_dataset": [{key: row[key] for key in ("input_ids", "labels")} for row in case.data()[:5]],
+        }
 
-    assert compare(Case("seq2seq", subclass=mix, extras=arguments)).output.global_step > 0
+    case = Case("seq2seq", {"eval_strategy": "epoch"}, subclass=partial(mixed, transformers.Seq2SeqTrainer)).healthy()
+    assert compare(case.but(extras=arguments)).logged("eval_axes") == [2, 2]  # tokens, not logits
 
 
 STRATEGIES = st.sampled_from(["no", "steps", "epoch"])

@@ -193,3 +193,19 @@ def test_a_parameter_outside_the_model_is_averaged_and_zeroed(registered):
     case = sgd_case("plain", rows=28, per_device_train_batch_size=2, subclass=subclass)
     # Six updates, each with the mean of the two processes' gradients, 1 and 3.
     assert on_ranks(2, lambda rank: case.train(LoopTrainer).offset.item()) == pytest.approx([-1.2, -1.2])
+
+
+@pytest.mark.parametrize("task", ["plain", "causal"])
+def test_the_default_whole_loss_is_a_mean_even_if_compute_loss_is_always_a_share(task):
+    class Sharing(LoopTrainer):
+        loss_is_scaled_for_ga = True
+
+        def compute_loss(self, model, inputs, return_outputs=False, **count):
+            return model(**inputs)["loss"] / self.current_gradient_accumulation_steps
+
+    class Doubled(Sharing):
+        def loss_and_metrics(self, model, inputs):
+            return 2 * super().loss_and_metrics(model, inputs)[0], {}
+
+    case = sgd_case(task)
+    assert error(case, case.but(learning_rate=0.05).train(Doubled).model, case.train(Sharing).model) < 1e-5

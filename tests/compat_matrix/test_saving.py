@@ -20,7 +20,18 @@ from tests.harness import stock
 from tests.harness.callbacks import calling
 from tests.harness.case import looping
 from tests.harness.ranks import forked, on_two_ranks
-from tests.harness.runs import SAVING, Steps, await_writer, crashed, given, resumed, same_weights, scored, steps_saved
+from tests.harness.runs import (
+    SAVING,
+    Steps,
+    await_writer,
+    crashed,
+    given,
+    history,
+    resumed,
+    same_weights,
+    scored,
+    steps_saved,
+)
 
 SHORT = SAVING.but(max_steps=6, save_total_limit=1)
 
@@ -28,10 +39,13 @@ SHORT = SAVING.but(max_steps=6, save_total_limit=1)
 class Extras(LoopTrainer):
     """Writes a file by the final path before stock's save and one after it, and needs both to resume."""
 
+    files = ("before.txt", "after.txt")
+
     def _save_checkpoint(self, model, trial, *args, **kwargs):
         folder = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "before.txt").write_text("whole")
+        if "before.txt" in self.files:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / "before.txt").write_text("whole")
         super()._save_checkpoint(model, trial, *args, **kwargs)
         assert (folder / "trainer_state.json").exists()
         with (folder / "after.txt").open("w") as file:
@@ -41,7 +55,11 @@ class Extras(LoopTrainer):
     def init_state(self, run):
         super().init_state(run)
         if run.checkpoint:
-            assert [Path(run.checkpoint, name).read_text() for name in ("before.txt", "after.txt")] == ["whole"] * 2
+            assert {Path(run.checkpoint, name).read_text() for name in self.files} == {"whole"}
+
+
+class OnlyAfter(Extras):
+    files = ("after.txt",)
 
 
 class Twice(Extras):
@@ -83,7 +101,7 @@ def full_disk():
     [
         (LoopTrainer, kill),
         (Twice, kill),
-        (looping(Extras, background_save=True), kill),
+        (looping(OnlyAfter, background_save=True), kill),
         (Extras, full_disk),
     ],
     ids=["killed", "killed saving twice", "killed in the background", "full disk"],
@@ -98,7 +116,9 @@ def test_a_failure_at_any_file_operation_leaves_a_whole_checkpoint(base, fail):
         if base is LoopTrainer:  # even stock's way of finding one works
             assert manifest.fault(Path(get_last_checkpoint("out"))) is None
         steps = Steps()
-        assert same_weights(resumed(given(SHORT, callbacks=lambda steps=steps: [steps]), base=base), whole), count
+        again = resumed(given(SHORT, callbacks=lambda steps=steps: [steps]), base=base)
+        assert same_weights(again, whole), count
+        assert history(again) == history(whole), count
         assert sorted(os.listdir("out")) == ["checkpoint-6"]
         starts.append(min(steps.weights) - 1)
         if code == 0:

@@ -1,40 +1,28 @@
-"""TRL's SFTTrainer with LoopTrainer as its last base."""
-
-import dataclasses
+"""TRL's SFT and DPO trainers on our loop, in every cell that has TRL."""
 
 import pytest
-import transformers
+from transformers import Trainer
 
 from looptrainer import LoopTrainer
-from tests.harness import stock
-from tests.harness.case import DEFAULTS, Case
 from tests.harness.differential import compare, observe
-from tests.harness.tasks import word_tokenizer
+from tests.harness.oracle import flat
+from tests.harness.peers import TrlCase
+from tests.harness.runs import assert_resumes_exactly
 
-trl = pytest.importorskip("trl", reason="trl is installed in the cells, not in the sweep")
-datasets = pytest.importorskip("datasets")
-
-
-@dataclasses.dataclass(frozen=True)
-class SftCase(Case):
-    def build(self, base):
-        trainer = trl.SFTTrainer if base is transformers.Trainer else type("Sft", (trl.SFTTrainer, base), {})
-        texts = [" ".join(f"w{token}" for token in row["input_ids"]) for row in self.data()]
-        options = {**DEFAULTS, **self.options, "remove_unused_columns": True}
-        parts = {"processing_class" if stock.since("4.46") else "tokenizer": word_tokenizer()}
-        if hasattr(trl, "SFTConfig"):
-            parts["args"] = trl.SFTConfig(**options, dataset_text_field="text", bf16=False)
-        else:
-            parts |= {"args": stock.arguments(**options), "dataset_text_field": "text", "max_seq_length": 16}
-        return trainer(model=self.model(), train_dataset=datasets.Dataset.from_dict({"text": texts}), **parts)
+pytest.importorskip("trl", reason="trl is installed in the cells, not in the sweep")
+KINDS = ["SFT", "DPO"]
 
 
-def test_sft(caplog):
-    assert compare(SftCase("causal")).output.global_step > 0
+@pytest.mark.parametrize("kind", KINDS)
+def test_equals_the_plain_class(kind, caplog):
+    outcome = compare(TrlCase(kind=kind).but(eval_strategy="epoch", save_strategy="epoch"))
+    assert outcome.output.global_step > 0
+    assert isinstance(outcome.trainer, LoopTrainer)
     assert not [record for record in caplog.records if record.name == "looptrainer"]
 
 
-def test_a_replay_counts_nothing_twice():
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_replay_counts_nothing_twice(kind):
     class Twice(LoopTrainer):
         def compute_gradients(self, run, window):
             self.window_loss(run, window)
@@ -42,5 +30,22 @@ def test_a_replay_counts_nothing_twice():
             self.zero_gradients(run)
             return super().compute_gradients(run, window)
 
-    twice, once = (observe(SftCase("causal"), trainer).observed for trainer in (Twice, LoopTrainer))
+    twice, once = (observe(TrlCase(kind=kind), trainer).observed for trainer in (Twice, LoopTrainer))
     assert (twice["weights"], twice["log"]) == (once["weights"], once["log"])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_resuming_is_exact_with_the_trainer_s_own_metrics(kind):
+    assert_resumes_exactly(TrlCase(kind=kind).but(save_strategy="steps", save_steps=1), steps=[1, 3, 5])
+
+
+def test_extra_losses_on_sft_change_the_weights():
+    class Quiet(LoopTrainer):
+        def extra_losses(self, inputs, outputs):
+            return {"loudness": 100 * outputs.logits.square().mean()}
+
+    case = TrlCase(dropout=0.0)
+    quiet = case.train(Quiet)
+    loudness = [entry["loudness"] for entry in quiet.state.log_history if "loudness" in entry]
+    assert loudness[-1] < loudness[0] / 2
+    assert (flat(quiet.model) - flat(case.train(Trainer).model)).abs().max() > 0.01

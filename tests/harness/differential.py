@@ -19,7 +19,7 @@ from tests.harness import stock
 from tests.harness.case import isolated
 
 OUR_FILES = re.compile(r"looptrainer_(manifest\.json|state(_\d+)?\.safetensors)")
-TIMINGS = re.compile(r"runtime|per_second|preparation_time|_mem_")
+TIMINGS = re.compile(r"runtime|per_second|preparation_time|step_time|_mem_")
 
 
 def comparable(value):
@@ -27,7 +27,7 @@ def comparable(value):
     if dataclasses.is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, torch.Tensor):
-        flat = value.detach().reshape(-1).contiguous()
+        flat = value.detach().reshape(-1).cpu().contiguous()
         return str(value.dtype), tuple(value.shape), hash(bytes(flat.view(torch.uint8).tolist()))
     if isinstance(value, np.ndarray):
         return value.tolist()
@@ -111,7 +111,7 @@ def read_folder(folder):
     contents = {name: read(path) for name, path in files.items() if not OUR_FILES.fullmatch(path.name)}
     for name, content in contents.items():
         if name.endswith("adapter_config.json"):
-            content["target_modules"].sort()  # a set
+            content.get("target_modules", []).sort()  # a set
     return contents
 
 

@@ -25,7 +25,7 @@ def needs(version, feature):
     return pytest.mark.skipif(not since(version), reason=f"{feature}: from transformers {version}")
 
 
-def arguments(**options):
+def arguments(kind=transformers.TrainingArguments, **options):
     """TrainingArguments from today's option names."""
     for name, other in (
         ("eval_strategy", "evaluation_strategy"),
@@ -33,7 +33,7 @@ def arguments(**options):
     ):
         if name in options and name not in OPTIONS:
             options[other] = options.pop(name)
-    return transformers.TrainingArguments(**options)
+    return kind(**options)
 
 
 def weighs_by_token(task):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from looptrainer import compat
 from looptrainer._checkpoint.folder import RunFolder
 from looptrainer._checkpoint.lineage import Lineage
 from looptrainer._ranks import Ranks
@@ -31,4 +32,5 @@ def keep_only_best(trainer: Any, trial: Any, ended: list[int] | None) -> None:
     if args.save_total_limit == 1 and args.should_save and best is not None and Path(best).is_dir():
         if args.load_best_model_at_end and (ended is None or state.max_steps > ended[1]):
             ended = [state.global_step, state.max_steps]
-        RunFolder(trainer._get_output_dir(trial)).keep_only(Path(best), ended)
+        folder = trainer._get_output_dir(trial)
+        RunFolder(folder).keep_only(Path(best), ended, compat.listed_by_subclass(trainer, folder))

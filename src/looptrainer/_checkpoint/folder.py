@@ -128,13 +128,14 @@ class RunFolder:
                 surplus -= 1
         shutil.rmtree(self._work, ignore_errors=True)
 
-    def keep_only(self, best: Path, ended: list[int] | None) -> None:
+    def keep_only(self, best: Path, ended: list[int] | None, among: Collection[str] | None) -> None:
         """At the end of a run. With its last checkpoint gone, only `ended` tells that there is nothing to resume."""
         own = manifest.read(best) if best.parent.resolve() == self.path.resolve() else None
         if own is not None and ended is not None and catalog.step_of(best) != ended[0]:
             replace(own, ended=ended).write(best / manifest.NAME)
         for entry in catalog.in_order(self.path):  # the last goes last, so a resume meanwhile finds the end
-            if entry.path.resolve() != best.resolve():
+            listed = among is None or entry.path.name in {Path(path).name for path in among}
+            if listed and entry.path.resolve() != best.resolve():
                 self._discard(entry.path)
         shutil.rmtree(self._work, ignore_errors=True)
 

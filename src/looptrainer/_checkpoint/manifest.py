@@ -89,9 +89,10 @@ def is_stale(folder: Path) -> bool:
     if not (arguments.exists() and manifest.exists() and arguments.stat().st_mtime > manifest.stat().st_mtime):
         return False
     fields = read_json(manifest)
-    if not isinstance(fields, dict) or not isinstance(read_json(folder / STATE), dict):
+    files = fields.get("files") if isinstance(fields, dict) else None
+    if not isinstance(files, dict) or not isinstance(read_json(folder / STATE), dict):
         return False
-    return not isinstance(fields.get("files"), dict) or fields["files"].get(STATE) != measure(folder / STATE)
+    return files.get(STATE) != measure(folder / STATE)
 
 
 def refresh(folder: Path) -> None:

@@ -99,11 +99,13 @@ class Saver:
                 return save_checkpoint(model, trial, *args, **kwargs)
 
         try:
-            with shadow(self._trainer, "_save_checkpoint", outermost):
-                yield
+            with shadow(self._trainer, "_save_checkpoint", outermost), compat.weights_on_each_node(self._trainer):
+                try:
+                    yield
+                finally:
+                    if self._unfinished is not None and self._unfinished.writer is not None:
+                        wait([self._unfinished.writer])
         finally:
-            if self._unfinished is not None and self._unfinished.writer is not None:
-                wait([self._unfinished.writer])
             self._copies.await_reserve()
             self._copies, self._progress = Copies(), lambda: None  # which would keep the trainer alive
 

@@ -110,6 +110,11 @@ def order_of(sampler: Any) -> dict[str, int | None] | None:
     return {"seed": None} if type(sampler) is RandomSampler else None
 
 
+def order_follows_batch_size(sampler: Any) -> bool:
+    """In a way that `in_saved_order` can't undo, as that of TRL's sampler for GRPO does."""
+    return hasattr(sampler, "batch_size") and order_of(sampler) is None
+
+
 def in_saved_order(sampler: Any, saved: dict[str, int | None] | None) -> Any:
     """The sampler, or a stand-in for it that gives the order that `order_of` described."""
     own = order_of(sampler)

@@ -1,16 +1,14 @@
-"""Questions about the model, its tokenizer and other libraries' trainers."""
+"""Questions about the model, its tokenizer and its optimizer."""
 
 from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 _CAUSAL_MODELS = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
-_TRL_COUNTERS = ("_step", "_total_train_tokens", "_current_train_step_time")
 
 
 def uncompiled(model: Any) -> Any:
@@ -52,22 +50,3 @@ def needs_closure(optimizer: Any) -> bool:
     step = getattr(type(inner), "step", None)
     closure = inspect.signature(step).parameters.get("closure") if step else None
     return closure is not None and closure.default is inspect.Parameter.empty
-
-
-def counters_noted(trainer: Any) -> Callable[[], None]:
-    """A function that undoes what TRL's trainers count from now on: steps, tokens and buffered metrics."""
-    if not any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__):
-        return lambda: None
-    attributes = vars(trainer)
-    counters = {name: attributes[name] for name in _TRL_COUNTERS if name in attributes}
-    metrics = attributes.get("_metrics", {})
-    buffers = [metrics, *(value for value in metrics.values() if isinstance(value, dict))]  # by mode, in later TRL
-    saved = [{name: list(old) if isinstance(old, list) else old for name, old in buffer.items()} for buffer in buffers]
-
-    def undo() -> None:
-        attributes.update(counters)
-        for buffer, contents in zip(buffers, saved, strict=True):
-            buffer.clear()
-            buffer.update(contents)
-
-    return undo

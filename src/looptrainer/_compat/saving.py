@@ -41,6 +41,15 @@ def save_redirected(trainer: Any, run_dir: str | None, before_state: Callable[[]
         yield
 
 
+def weights_on_each_node(trainer: Any) -> AbstractContextManager[None]:
+    """Later 5.x releases write a model on the first node only, whatever `save_on_each_node` says."""
+    model, args = uncompiled(trainer.model), trainer.args
+    sharded = trainer.is_fsdp_enabled or getattr(trainer, "is_distributed_loading_by_transformers", False)
+    if not (args.save_on_each_node and hasattr(model, "should_save_on_this_rank")) or sharded:
+        return nullcontext()
+    return shadow(model, "should_save_on_this_rank", lambda is_main_process: is_main_process and args.should_save)
+
+
 def rotation_withheld(trainer: Any) -> AbstractContextManager[None]:
     """For a subclass that calls the method itself. Unneeded from 5.2."""
     if FEATURES.sort_checkpoints_function:
@@ -56,6 +65,11 @@ def has_own_rotation(trainer: Any) -> bool:
 
 def rotate_own(trainer: Any, run_dir: str) -> None:
     trainer._rotate_checkpoints(use_mtime=True, output_dir=run_dir)
+
+
+def listed_by_subclass(trainer: Any, run_dir: str) -> list[str] | None:
+    """The checkpoints that a subclass lets be deleted, if it has a say."""
+    return trainer._sorted_checkpoints(output_dir=run_dir) if has_own_rotation(trainer) else None
 
 
 def best_metric_name(trainer: Any) -> str | None:

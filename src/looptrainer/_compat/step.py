@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
@@ -36,6 +36,8 @@ def gradient_sync(trainer: Any, model: Any, last: bool) -> Any:
     accelerator = trainer.accelerator
     accelerator.sync_gradients = last
     always = FEATURES.sync_each_batch and accelerator.gradient_state.plugin_kwargs.get("sync_each_batch", False)
+    if trainer.is_deepspeed_enabled:  # which would else count micro-batches, and carry a short window over
+        model.set_gradient_accumulation_boundary(last)
     if last or always or trainer.is_deepspeed_enabled:
         return nullcontext()
     if FEATURES.deferred_fsdp_reduction and trainer.is_distributed_loading_by_transformers and _is_sharded(trainer):
@@ -60,21 +62,23 @@ def _mixed_tensors(trainer: Any, needed_from: str) -> Any:
     return import_module("torch.distributed._tensor.experimental").implicit_replication()
 
 
-def clip_gradients(trainer: Any, model: Any, unscale: bool) -> Any:
+def clip_gradients(trainer: Any, model: Any, unscale: bool) -> torch.Tensor | float | None:
     """Clip as configured; return the norm that stock would log, which may be `None`.
 
     With no clipping, older releases leave fp16's scale for the optimizer to remove, unless `unscale`.
     """
     clips = (trainer.args.max_grad_norm or 0) > 0
     if FEATURES.clipping_helpers:
-        return trainer._get_grad_norm(model, grad_norm=trainer._clip_grad_norm(model) if clips else None)
+        clipped = trainer._clip_grad_norm(model) if clips else None
+        norm: torch.Tensor | float | None = trainer._get_grad_norm(model, grad_norm=clipped)
+        return norm
     if not clips:
         if unscale:
             trainer.accelerator.unscale_gradients()
         return None
     with _mixed_tensors(trainer, "4.53"):
         norm = trainer.accelerator.clip_grad_norm_(model.parameters(), trainer.args.max_grad_norm)
-    return model.get_global_grad_norm() if trainer.is_deepspeed_enabled else norm
+    return cast("float", model.get_global_grad_norm()) if trainer.is_deepspeed_enabled else norm
 
 
 def _values(gradient: Any) -> torch.Tensor:

@@ -51,6 +51,10 @@ class Feed:
         return not self._over and self._run.position < self._length
 
     @property
+    def shape(self) -> tuple[int, int, int]:
+        return self._placing.shape
+
+    @property
     def _replaced(self) -> bool:
         return self._replaced_before or self._run.dataloader is not self._handover.dataloader
 

@@ -119,6 +119,7 @@ class Placing:
             kept = {name: trail[name] for name in ("index", "start", "habits", "order", "exhausted")}
             reader = {**place.reader, "passes": [{**kept, "skipped_rows": done}]}
         reordered = parts.is_stream and (parts.workers > 1 or (self.shape[1] != place.shape[1] and not parts.in_order))
+        reordered |= not parts.is_stream and compat.order_follows_batch_size(parts.source)
         if done and not place.over and (reordered or (parts.owner is None and done % parts.rows)):
             self._notices.warn(
                 f"With this dataloader, the order of the rows depends on the batch size or the number of processes. "

@@ -1,0 +1,67 @@
+"""What other libraries' trainers keep between steps, under the names that they keep it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_COUNTERS = ("_step", "_total_train_tokens", "_current_train_step_time")
+_BUFFERS = ("_metrics", "_stored_metrics", "accum_loss_components")  # emptied by each log entry
+_BY_BATCH = ("_step", "_buffered_inputs")  # GRPO's and RLOO's completions, and how far it is through them
+
+
+def _is_from(trainer: Any, *packages: str) -> bool:
+    return any(cls.__module__.partition(".")[0] in packages for cls in type(trainer).__mro__)
+
+
+def _copied(value: Any) -> Any:
+    """Down to the numbers, as the buffers are appended to or added to in place."""
+    if isinstance(value, Mapping):
+        return {key: _copied(item) for key, item in value.items()}
+    return list(value) if isinstance(value, list) else copy.deepcopy(value)
+
+
+def _refill(buffer: Any, contents: Mapping[Any, Any]) -> None:
+    """In place, which keeps each level's `defaultdict`."""
+    for key in [key for key in buffer if key not in contents]:
+        del buffer[key]
+    for key, value in contents.items():
+        if isinstance(value, Mapping) and (key in buffer or hasattr(buffer, "default_factory")):
+            _refill(buffer[key], value)
+        else:
+            buffer[key] = _copied(value)
+
+
+def peer_state(trainer: Any, completions: bool = True) -> dict[str, Any]:
+    if not _is_from(trainer, "trl", "sentence_transformers"):
+        return {}
+    attributes = vars(trainer)
+    names = (*_COUNTERS, *(_BY_BATCH if completions else ()))
+    buffers = {name: _copied(attributes[name]) for name in _BUFFERS if isinstance(attributes.get(name), dict)}
+    return {**{name: attributes[name] for name in names if name in attributes}, **buffers}
+
+
+def load_peer_state(trainer: Any, state: Mapping[str, Any], same_batches: bool = True) -> None:
+    attributes = vars(trainer)
+    for name, value in state.items():
+        if name in _BUFFERS and isinstance(attributes.get(name), dict):
+            _refill(attributes[name], value)
+        elif name in attributes and (same_batches or name not in _BY_BATCH):
+            attributes[name] = value
+
+
+def counters_noted(trainer: Any) -> Callable[[], None]:
+    """A function that undoes what the trainer counts from now on: steps, tokens and buffered metrics."""
+    state = peer_state(trainer, completions=False)
+    return lambda: load_peer_state(trainer, state)
+
+
+def may_detach_outputs(trainer: Any) -> bool:
+    """TRL's later trainers compute their loss without logits, and return those of a pass without gradients."""
+    return _is_from(trainer, "trl")
+
+
+def refuses_outputs(error: Exception) -> bool:
+    """Whether this is how GRPO and RLOO answer `return_outputs=True`."""
+    return isinstance(error, ValueError) and "does not support returning outputs" in str(error)
