@@ -52,7 +52,8 @@ def _combined(cls: Any, options: LoopOptions | None) -> type:
     # The name stays, as model cards and loggers show it.
     body = {"__init__": __init__, "__module__": __name__, "__doc__": cls.__doc__, "_loop_recipe": (cls, options)}
     bases = (cls,) if issubclass(cls, LoopTrainer) else (cls, LoopTrainer)
-    made: Any = _metaclass(type(cls))(cls.__name__, bases, body | ({"loop_options": options} if options else {}))
+    own_metaclass: Any = type(cls)
+    made: Any = _metaclass(own_metaclass)(cls.__name__, bases, body | ({"loop_options": options} if options else {}))
     return cast("type", made)
 
 

@@ -78,7 +78,9 @@ class TrlCase(Case):
         data = datasets.Dataset.from_list([ROWS[self.kind](row) for row in self.data()])
         options = {**DEFAULTS, "remove_unused_columns": self.kind == "SFT", "bf16": False, **self.options}
         parts = {"model": self.model(), "train_dataset": data, "eval_dataset": data.select(range(4))}
-        parts["processing_class" if "processing_class" in accepted else "tokenizer"] = word_tokenizer()
+        tokenizer = parts["processing_class" if "processing_class" in accepted else "tokenizer"] = word_tokenizer()
+        if self.kind == "DPO":
+            tokenizer.bos_token = tokenizer.eos_token  # early releases put it in front, whether there is one or not
         settings = {
             "SFT": {"dataset_text_field": "text"} | ({} if config else {"max_seq_length": 16}),
             "DPO": {"max_length": 24},

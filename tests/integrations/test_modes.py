@@ -21,7 +21,7 @@ from tests.harness import ranks
 from tests.harness.callbacks import at, calling
 from tests.harness.case import PLAIN_SGD, looping
 from tests.harness.modes import MODES, ModeCase, assert_really, whole_weights
-from tests.harness.oracle import error, in_order, plain_loop
+from tests.harness.oracle import ACROSS, error, in_order, plain_loop
 from tests.harness.ranks import on_two_ranks
 from tests.harness.runs import given, history, scored, steps_saved
 
@@ -68,7 +68,7 @@ def test_equals_stock(mode):
 @pytest.mark.parametrize("task", ["causal", "classifier"])  # which stock adds up undivided
 @pytest.mark.parametrize("mode", ["DDP", "FSDP 2, full", *ZERO])
 def test_equals_a_plain_loop(mode, task):
-    case = ModeCase(task, PLAIN_SGD, rows=56, dropout=0.0, subclass=in_order, mode=mode)
+    case = ModeCase(task, PLAIN_SGD | ACROSS, rows=56, dropout=0.0, subclass=in_order, mode=mode)
     if mode.startswith("FSDP") and task == "classifier":
         case = case.but(fsdp_config={**MODES[mode]()["fsdp_config"], "transformer_layer_cls_to_wrap": ["BertLayer"]})
     for weights in on_two_ranks(lambda rank: outcome(case, LoopTrainer)[0]):
