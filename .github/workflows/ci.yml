@@ -21,7 +21,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, types, tests]
+        session: [lint, types, tests, integrations]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

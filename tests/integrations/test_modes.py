@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed.fsdp
+from accelerate import ParallelismConfig
 from sam import Sam
 from transformers import Trainer, TrainerCallback
 
@@ -33,7 +34,7 @@ SAVING = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
 @pytest.fixture(autouse=True)
 def _deepspeed_is_built(request):
     """Once, and before any process waits for another."""
-    if "ZeRO" in request.node.name:
+    if "zero" in request.node.name.lower():
         if sys.platform != "linux":
             pytest.skip("DeepSpeed is installed on Linux only")
         from deepspeed.comm.torch import build_shm_op
@@ -154,11 +155,7 @@ def test_kill_one_process_and_resume(mode, moment):
     assert steps_saved() == [4]
 
     def work(rank):
-        if mode == "FSDP 1":  # stock's own resume is not exact here
-            expected = outcome(case.but(seed=9, output_dir="stock"), Trainer, "out/checkpoint-4")
-            assert torch.equal(outcome(case.but(seed=9), LoopTrainer, True)[0], expected[0])
-        else:
-            assert_same(outcome(case.but(seed=9), LoopTrainer, True), outcome(case.but(output_dir="whole"), Trainer))
+        assert_same(outcome(case.but(seed=9), LoopTrainer, True), outcome(case.but(output_dir="whole"), Trainer))
 
     on_two_ranks(work)
     assert os.listdir("out") == ["checkpoint-6"]
@@ -265,3 +262,27 @@ def test_deepspeed_refuses_overrides_of_the_step_and_finishes_a_window(mode):
         assert_same(outcome(early, LoopTrainer), outcome(late, LoopTrainer))
 
     on_two_ranks(work)
+
+
+def test_a_nan_that_deepspeed_applies_without_zero_is_never_saved():
+    class Spoiling(LoopTrainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs) * (math.nan if self.state.global_step == 1 else 1)
+
+    def work(rank):
+        config = {**MODES["ZeRO 1"]()["deepspeed"], "zero_optimization": {"stage": 0}}
+        with pytest.raises(RuntimeError, match="at step 2, and DeepSpeed has applied it"):
+            ModeCase(mode="ZeRO 1").but(**SAVING, deepspeed=config).train(Spoiling)
+
+    on_two_ranks(work)
+    assert steps_saved() == [1]
+
+
+@pytest.mark.parametrize("kind", ["cp_size", "sp_size"])
+def test_what_needs_whole_rows_is_refused_when_processes_share_them(kind):
+    def drive(trainer):
+        trainer.accelerator.state.parallelism_config = ParallelismConfig(**{kind: 2})  # which only says so
+        trainer.train()
+
+    with pytest.raises(ValueError, match="compute_gradients, which can't work with context or sequence"):
+        ModeCase(drive=drive).train(Sam)

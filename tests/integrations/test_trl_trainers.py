@@ -117,7 +117,7 @@ def test_extra_losses_on_sft_have_the_gradient_of_a_plain_loop():
     torch.testing.assert_close(flat(trained.model), expected, atol=1e-6, rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["SFT", "DPO"])
+@pytest.mark.parametrize("name", ["SFT", "DPO", "KTO"])
 def test_extra_losses_on_two_processes(name):
     def work(rank):
         return [flat(CASES[name].train(base).model).tolist() for base in (Quiet, LoopTrainer)]

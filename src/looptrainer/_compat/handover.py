@@ -18,6 +18,8 @@ from transformers.trainer_utils import has_length
 from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 from looptrainer._compat.features import FEATURES
+from looptrainer._compat.models import bare_optimizer
+from looptrainer._compat.parallel import load_lost_optimizer_shards
 from looptrainer._shadow import shadow
 from looptrainer.run import Plan, Run
 
@@ -143,9 +145,7 @@ def prepare(trainer: Any, stock_loop: Callable[..., Any], run: Run, measure: Mea
 
 def _declared(optimizer: Any) -> list[dict[str, Any]]:
     """As first seen, since a second `train()` finds them changed by the first."""
-    inner = getattr(optimizer, "optimizer", optimizer)
-    while hasattr(inner, "gradient_state"):  # accelerate may wrap it once per run
-        inner = inner.optimizer
+    inner = bare_optimizer(optimizer)
     if inner not in _DECLARED:
         groups = [{**group, "lr": group.get("initial_lr", group.get("lr"))} for group in inner.param_groups]
         _DECLARED[inner] = [{key: value for key, value in group.items() if _is_setting(value)} for group in groups]
@@ -214,6 +214,8 @@ def _intercepted(trainer: Any, args: Any, calls: dict[str, Any], measure: Measur
         ensure_scheduler(trainer)
         _declared(trainer.optimizer)
         load_optimizer(checkpoint)
+        if checkpoint is not None:
+            load_lost_optimizer_shards(trainer, checkpoint)
 
     with ExitStack() as stack:
         stack.enter_context(shadow(trainer.callback_handler, "on_train_begin", _leave))

@@ -44,6 +44,13 @@ def tokenizer(trainer: Any) -> Any:
     return getattr(found, "tokenizer", found)  # a processor holds one
 
 
+def bare_optimizer(optimizer: Any) -> Any:
+    """Without accelerate's wrapper, of which some releases add one per run."""
+    while hasattr(optimizer, "gradient_state"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
 def needs_closure(optimizer: Any) -> bool:
     """Whether `step` can't be called without one, as LBFGS's can't."""
     inner = getattr(optimizer, "optimizer", optimizer)

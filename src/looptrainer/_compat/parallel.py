@@ -1,12 +1,17 @@
-"""What DeepSpeed, and the ways of sharing a sequence between processes, expect of a loop."""
+"""What DeepSpeed, FSDP and the ways of sharing a sequence between processes, expect of a loop."""
 
 from __future__ import annotations
 
 import math
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
+import torch
+
 from looptrainer._compat.features import since
+from looptrainer._compat.models import bare_optimizer
 from looptrainer._shadow import shadow
 
 
@@ -47,4 +52,24 @@ def engine_verdict(trainer: Any) -> str | None:
     if trainer.accelerator.optimizer_step_was_skipped:
         return "skipped"
     norm = engine.get_global_grad_norm()
-    return None if norm is None or math.isfinite(norm) else "applied"
+    if norm is None:  # without ZeRO it keeps none, so only the weights can tell
+        norm = torch.stack(torch._foreach_norm([p.detach() for p in engine.parameters() if p.requires_grad])).max()
+    return None if math.isfinite(norm) else "applied"
+
+
+def load_lost_optimizer_shards(trainer: Any, checkpoint: str) -> None:
+    """accelerate loads sharded state into the shape of a fresh optimizer's, which is empty, and so loads nothing.
+
+    Seen with FSDP 1 in 1.16, and with FSDP 2 in 1.12.
+    """
+    folder = Path(checkpoint, "optimizer_0")
+    if not (trainer.is_fsdp_enabled and folder.is_dir()):
+        return
+    optimizer = bare_optimizer(trainer.optimizer)
+    if trainer.accelerator.gather(torch.tensor([len(optimizer.state)], device=trainer.args.device)).any():
+        return
+    shards, states = (import_module(f"torch.distributed.checkpoint{name}") for name in ("", ".state_dict"))
+    state = {"optimizer": states.get_optimizer_state_dict(trainer.model, optimizer)}
+    # A parameter that has never had a gradient has no state.
+    shards.load(state, checkpoint_id=str(folder), planner=shards.DefaultLoadPlanner(allow_partial_load=True))
+    states.set_optimizer_state_dict(trainer.model, optimizer, state["optimizer"])
