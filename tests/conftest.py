@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 
 import pytest
@@ -10,6 +11,8 @@ else:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers report their use
+
+multiprocessing.set_start_method("fork", force=True)  # from Python 3.14 not the default, which needs pickling
 
 pytest.register_assert_rewrite("tests.harness")
 

@@ -187,7 +187,7 @@ class Crew:
         counts = self._reports.counts()
         output = compat.conclude(trainer, self._handover, ledger.start_time, ledger.counted_steps, counts)
         if not self._boundary.paused:  # or the checkpoint to go on from would be deleted
-            ending.keep_only_best(trainer, self._run.trial, self._origin.ended)
+            ending.tidy(trainer, self._run.trial, self._residents.lineage, self._progress.ended(self._origin))
         return output
 
     # A step

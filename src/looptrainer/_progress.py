@@ -36,12 +36,12 @@ class Origin:
     progress: dict[str, Any] | None = None
     registered: dict[str, Any] | None = None
     position: dict[str, int] | None = None
-    ended: list[int] | None = None
+    ended: list[Any] | None = None
     load_generators: Callable[[], None] | None = None
     in_memory: Callable[[], None] | None = None
 
     @classmethod
-    def read(cls, trainer: Any, additions: Additions, checkpoint: str | None, ended: list[int] | None) -> Origin:
+    def read(cls, trainer: Any, additions: Additions, checkpoint: str | None, ended: list[Any] | None) -> Origin:
         if checkpoint is None:
             return cls()
         step = (manifest.read_json(Path(checkpoint, manifest.STATE)) or {}).get("global_step", 0)
@@ -127,9 +127,9 @@ class Progress:
         self.feed.restore_generators = origin.load_generators
         if origin.load_generators is None:
             return None
-        if origin.ended is not None and max_steps <= origin.ended[1]:
+        if origin.ended is not None and self._still_ended(origin.ended):
             self.feed.forgo_epoch_end()
-            return f"it ended at step {origin.ended[0]}, and only its best checkpoint was kept. Name that one to go on"
+            return f"it ended at step {origin.ended[0]}. To go on, give it more steps or patience, or name a checkpoint"
         if saved is not None:
             # The callbacks have since seen this run begin, and perhaps evaluate.
             if trainer.control.should_training_stop or compat.evaluates_on_start(trainer):
@@ -138,10 +138,22 @@ class Progress:
             origin.load_generators()
             self.reports.pay(saved["owed"])
             self.feed.restore_generators = Generators(trainer.args.device).restore
-            if saved["stopped_by"] and saved["stopped_by"] == compat.early_stoppers(trainer):
+            if compat.would_stop_again(trainer, saved["stopped_by"]):
                 self.reports.stopped_by = saved["stopped_by"]
             if self.reports.stopped_by or trainer.control.should_training_stop:
                 return f"a callback stopped it early, at step {step}. To go on, remove it or give it more patience"
         if step >= max_steps:
             return f"it has made its {max_steps} steps. To go on, raise max_steps or num_train_epochs"
         return None
+
+    def ended(self, origin: Origin) -> list[Any] | None:
+        """For the manifest, at the end of a run; `None` if it was merely interrupted."""
+        state = self.trainer.state
+        if origin.ended is not None and self._still_ended(origin.ended):
+            return origin.ended
+        over = state.global_step >= state.max_steps or self.reports.stopped_by
+        return [state.global_step, self.reports.stopped_by] if over else None
+
+    def _still_ended(self, ended: list[Any]) -> bool:
+        step, stopped_by = ended
+        return bool(step >= self.trainer.state.max_steps or compat.would_stop_again(self.trainer, stopped_by))

@@ -35,7 +35,7 @@ class Residents:
     history: History = field(default_factory=History)
     lineage: Lineage = field(default_factory=Lineage)
     evaluating: bool = False
-    ended: list[int] | None = None
+    ended: list[Any] | None = None
     carried: Origin | None = None
     reached: bool | None = None
 

@@ -11,6 +11,7 @@ from looptrainer._compat.callbacks import (
     is_jit_handler,
     listens,
     restore_callbacks,
+    would_stop_again,
 )
 from looptrainer._compat.data import (
     fetch_window,

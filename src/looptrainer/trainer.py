@@ -16,6 +16,7 @@ from looptrainer._checkpoint.choice import choose
 from looptrainer._checkpoint.registry import Stateful
 from looptrainer._checkpoint.saver import Saver
 from looptrainer._crew import Crew
+from looptrainer._data.workers import shielded
 from looptrainer._evaluation.loop import evaluate_set
 from looptrainer._metrics import Reduction
 from looptrainer._objective import HOOKS
@@ -288,11 +289,12 @@ class LoopTrainer(Trainer):
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         """As `Trainer.evaluation_loop`, with this class's losses and what `record_metric` is given."""
+        workers_shielded = shielded(self, dataloader)
         if description != "Prediction":  # predict() owes a result for every row
             dataloader = compat.first_batches(self, dataloader, self.loop_options.max_eval_batches)
         arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
         residents, hooks = self._loop_residents, overridden(self, LoopTrainer, *HOOKS)
-        with shadow(residents, "evaluating", True):
+        with shadow(residents, "evaluating", True), workers_shielded:
             stock_loop = partial(super().evaluation_loop, *arguments)
             return evaluate_set(self, residents.metrics, hooks, stock_loop, metric_key_prefix)
 

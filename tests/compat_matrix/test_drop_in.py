@@ -13,7 +13,7 @@ from transformers import EarlyStoppingCallback
 from tests.harness import stock
 from tests.harness.callbacks import at
 from tests.harness.case import DEFAULTS, PLAIN_SGD, Case, looping
-from tests.harness.differential import compare
+from tests.harness.differential import compare, observe
 from tests.harness.peers import mixed
 from tests.harness.stock import needs
 from tests.harness.tasks import TASKS, with_lora
@@ -128,7 +128,10 @@ def test_best_model_and_rotation(limit):
 @needs("4.47", "save_strategy='best'")
 def test_saving_only_the_best():
     options = {**BEST, "save_strategy": "best", "load_best_model_at_end": False}
-    assert checkpoints(compare(Case(options=options, extras=scored())))[:2] == ["checkpoint-1", "checkpoint-2"]
+    case = Case(options=options, extras=scored())
+    outcome = observe(case, LoopTrainer) if stock.between("4.50", "5.4") else compare(case)  # stock names no best there
+    assert checkpoints(outcome)[:2] == ["checkpoint-1", "checkpoint-2"]
+    assert outcome.trainer.state.best_model_checkpoint == f"out/{checkpoints(outcome)[-1]}"
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Sampler, WeightedRandomSampler
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, trainer_callback
 
 from looptrainer import LoopTrainer
+from looptrainer._data.chance import Habits
 from tests.harness import stock
 from tests.harness.callbacks import at
 from tests.harness.case import looping
@@ -116,6 +117,28 @@ def test_any_sampler(name, prepared):
             return self.accelerator.prepare(loader) if prepared else loader
 
     assert_resumes_exactly(CASE.but(num_train_epochs=3), Sampling, steps=[1, 3, 4, 6, 7, 9])
+
+
+def test_a_list_as_the_batch_sampler_and_a_collator_that_gives_none():
+    class Tolerant(LoopTrainer):
+        def get_train_dataloader(self):
+            batches = [[start, start + 1] for start in range(0, 12, 2)]
+            unless_spoilt = lambda rows: None if rows[0] in (ROWS[0], ROWS[6]) else collate(rows)  # noqa: E731
+            return self.accelerator.prepare(DataLoader(ROWS, batch_sampler=batches, collate_fn=unless_spoilt))
+
+        def get_batch_samples(self, batches, size, *device):
+            return list(itertools.islice(batches, size)), None
+
+        def windows(self, run):
+            return (window for window in super().windows(run) if window.batches != [None])
+
+    assert assert_resumes_exactly(CASE.but(gradient_accumulation_steps=1), Tolerant).state.global_step == 8
+
+
+def test_a_stream_s_data_is_not_taken_for_its_state():
+    stream = Stream(ROWS)
+    stream.tokens, stream.order = np.memmap("tokens", np.int32, "w+", shape=8), np.arange(8)
+    assert list(Habits({"dataset": stream}).values()) == ["dataset:order"]
 
 
 class Reading(Stream):
@@ -289,6 +312,16 @@ def test_a_stream_of_datasets_read_by_workers():
     assert reads <= (16 if state_is_right(stream) else 200)
 
 
+def test_persistent_workers_hear_of_each_epoch_of_a_stream_of_datasets():
+    datasets = pytest.importorskip("datasets", minversion="3.0")
+
+    def stream():
+        return datasets.Dataset.from_list(LONG[:24]).to_iterable_dataset(6).shuffle(seed=1, buffer_size=4)
+
+    case = given(CASE, train_dataset=stream).but(dataloader_num_workers=1, dataloader_persistent_workers=True)
+    assert_resumes_exactly(case.but(max_steps=12), steps=[4, 6])
+
+
 def test_torchdata_s_dataloader():
     stateful = pytest.importorskip("torchdata.stateful_dataloader")
 
@@ -377,17 +410,18 @@ def test_patience_spans_a_resume(stock_restores):
     assert assert_resumes_exactly(patient(3, **options)).state.global_step == 4
 
 
-@pytest.mark.parametrize("limit", [None, 1])
-def test_an_early_stopped_run_trains_no_further(limit):
-    whole = patient(3, save_total_limit=limit).train(LoopTrainer)
+@pytest.mark.parametrize("options", [{}, {"save_total_limit": 1}, {"save_steps": 3}], ids=str)
+def test_an_early_stopped_run_trains_no_further(options):
+    whole = patient(3, **options).train(LoopTrainer)
     for _ in range(2):
-        case, trained = stepping(patient(3, save_total_limit=limit))
+        case, trained = stepping(patient(3, **options))
         assert same_weights(resumed(case), whole)
         assert not trained
 
 
-def test_more_patience_goes_on():
-    patient(3).train(LoopTrainer)
+@pytest.mark.parametrize("limit", [None, 1])
+def test_more_patience_goes_on(limit):
+    patient(3, save_total_limit=limit).train(LoopTrainer)
     assert resumed(patient(5)).state.global_step == 6
 
 

@@ -21,6 +21,7 @@ class FakeHub:
 
     def upload_folder(self, folder_path, commit_message, path_in_repo=None, run_as_future=False, **options):
         files = sorted(path.name for path in Path(folder_path).iterdir() if not OUR_FILES.fullmatch(path.name))
+        files = [name for name in files if "checkpoint-" not in name]  # 4.36 to 4.38 push before they rename
         assert path_in_repo is None or manifest.fault(Path(folder_path)) is None
 
         def upload():

@@ -115,3 +115,21 @@ def test_another_number_of_processes_goes_on_from_the_right_row(before, after, s
 
     first = on_ranks(before, part(lambda case: crashed(case, 2)))
     assert sorted(itertools.chain(*first, *on_ranks(after, part(resumed)))) == list(range(48))
+
+
+@pytest.mark.parametrize("strategy", ["steps", "epoch"])
+def test_more_steps_go_on_in_the_stream(strategy):
+    seen = []
+    watched(seen, stream=True).but(max_steps=4, save_strategy=strategy).train(LoopTrainer)
+    resumed(watched(seen, stream=True).but(max_steps=8))
+    assert list(itertools.chain(*seen)) == list(range(32))
+
+
+@pytest.mark.parametrize("length", [2, 5])
+def test_another_epoch_length(length):
+    seen = []
+    case = watched(seen, stream=True).but(max_steps=12, eval_strategy="epoch")
+    crashed(case, 4, looping(epoch_length=3))
+    log = resumed(case, base=looping(epoch_length=length)).state.log_history
+    assert list(itertools.chain(*seen)) == list(range(48))
+    assert [entry["step"] for entry in log if "eval_loss" in entry] == {2: [3, 6, 8, 10, 12], 5: [3, 5, 10, 12]}[length]

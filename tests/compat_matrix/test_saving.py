@@ -213,6 +213,15 @@ def test_without_its_manifest_a_checkpoint_is_taken_as_it_is():
     assert same_weights(resumed(SAVING, "out/checkpoint-8"), whole)
 
 
+def test_stock_s_checkpoint_without_its_optimizer_is_refused_until_the_scheduler_goes_too():
+    crashed(SAVING, 2, Trainer)
+    os.remove("out/checkpoint-2/optimizer.pt")
+    with pytest.raises(ValueError, match=r"optimizer\.pt is missing .* delete scheduler\.pt too"):
+        resumed(SAVING, "out/checkpoint-2")
+    os.remove("out/checkpoint-2/scheduler.pt")
+    assert resumed(SAVING, "out/checkpoint-2").lr_scheduler.last_epoch == 10
+
+
 def test_a_newer_manifest_is_not_passed_over():
     crashed(SAVING, 4)
     Path("out/checkpoint-4", manifest.NAME).write_text(json.dumps({"format": 2}))

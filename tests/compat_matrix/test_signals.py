@@ -1,8 +1,8 @@
 """SIGTERM and Ctrl-C finish the step, save, and then do what they would have done."""
 
 import multiprocessing
-import os
 import signal
+import subprocess
 import threading
 import time
 from pathlib import Path
@@ -145,17 +145,18 @@ def test_a_forked_child_can_still_be_terminated():
     given(CASE, callbacks=lambda: [calling("on_step_end", 2, start_and_terminate)]).train(LoopTrainer)
 
 
-@pytest.mark.parametrize("event", ["on_substep_end", "on_epoch_begin"])
+@pytest.mark.parametrize("event", ["on_substep_end", "on_epoch_begin", "on_prediction_step"])
 def test_a_signal_to_the_workers_too(event):
     def to_all(number):
         for worker in multiprocessing.active_children():
-            os.kill(worker.pid, number)
+            subprocess.run(["sh", "-c", f"kill -{int(number)} {worker.pid}"])  # from outside, as a cluster does
         time.sleep(0.3)  # long enough for torch to raise, had they died
         signal.raise_signal(number)
 
-    case, step = CASE.but(dataloader_num_workers=2), 4 if event == "on_substep_end" else 6
+    case = CASE.but(dataloader_num_workers=1, eval_strategy="steps", eval_steps=4, per_device_eval_batch_size=1)
+    step = 6 if event == "on_epoch_begin" else 4
     assert forked(signalled(case, signal.SIGTERM, send=to_all, event=event, step=step).train, LoopTrainer) == -15
-    assert steps_saved()[-1] == step + 1
+    assert steps_saved()[-1] == step + (event != "on_prediction_step")
     assert_goes_on_exactly(case)
 
 

@@ -153,6 +153,7 @@ def test_kill_one_process_and_resume(mode, moment):
     case = ModeCase(mode=mode).but(**SAVING)
     killed(case, moment)
     assert steps_saved() == [4]
+    assert Path("out/checkpoint-4/optimizer_0").is_dir() == (mode in ("FSDP 1", "FSDP 2, sharded"))
 
     def work(rank):
         assert_same(outcome(case.but(seed=9), LoopTrainer, True), outcome(case.but(output_dir="whole"), Trainer))

@@ -19,7 +19,7 @@ class Choice(NamedTuple):
     """
 
     path: str
-    ended: list[int] | None = None
+    ended: list[Any] | None = None
 
 
 def choose(trainer: Any, wanted: bool | str | os.PathLike[str]) -> Choice:
@@ -55,7 +55,7 @@ def _require_whole(path: Path) -> None:
         )
 
 
-def _last_whole(folder: RunFolder, recovers: bool, limit: int | None) -> tuple[int, list[int] | None]:
+def _last_whole(folder: RunFolder, recovers: bool, limit: int | None) -> tuple[int, list[Any] | None]:
     passed = dict.fromkeys(folder.recover() if recovers else (), "its save never finished")
     entries = catalog.in_order(folder.path)
     passed |= {entry.path.name: manifest.fault(entry.path) or "" for entry in entries if entry.unfinished}

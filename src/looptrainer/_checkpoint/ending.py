@@ -21,16 +21,18 @@ def confirm_best(trainer: Any, lineage: Lineage) -> None:
         trainer.state.best_model_checkpoint = next(own, found)  # nodes may spell the folder differently
 
 
-def keep_only_best(trainer: Any, trial: Any, ended: list[int] | None) -> None:
+def tidy(trainer: Any, trial: Any, lineage: Lineage, ended: list[Any] | None) -> None:
     """With `save_total_limit=1` the newest was kept beside the best, for resuming; now it can go.
 
-    `ended` is what the resumed checkpoint said of an earlier end.
+    `ended` is as in the manifest, or `None` if the run may go on.
     """
-    args, state = trainer.args, trainer.state
-    best = state.best_model_checkpoint
+    args, best = trainer.args, trainer.state.best_model_checkpoint
     # If the best one is gone, what is left is all that the user has.
-    if args.save_total_limit == 1 and args.should_save and best is not None and Path(best).is_dir():
-        if args.load_best_model_at_end and (ended is None or state.max_steps > ended[1]):
-            ended = [state.global_step, state.max_steps]
-        folder = trainer._get_output_dir(trial)
-        RunFolder(folder).keep_only(Path(best), ended, compat.listed_by_subclass(trainer, folder))
+    if not args.should_save or best is None or not Path(best).is_dir():
+        return
+    folder = RunFolder(trainer._get_output_dir(trial))
+    if ended is not None and args.load_best_model_at_end:  # or only training again would give the result
+        last = best if args.save_total_limit == 1 or not lineage.saved else lineage.saved[max(lineage.saved)]
+        folder.mark_end(Path(last), ended)
+    if args.save_total_limit == 1:
+        folder.keep_only(Path(best), compat.listed_by_subclass(trainer, str(folder.path)))

@@ -17,6 +17,7 @@ import tempfile
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from looptrainer._checkpoint import catalog, disk, manifest
 from looptrainer._checkpoint.manifest import Manifest
@@ -128,11 +129,13 @@ class RunFolder:
                 surplus -= 1
         shutil.rmtree(self._work, ignore_errors=True)
 
-    def keep_only(self, best: Path, ended: list[int] | None, among: Collection[str] | None) -> None:
-        """At the end of a run. With its last checkpoint gone, only `ended` tells that there is nothing to resume."""
-        own = manifest.read(best) if best.parent.resolve() == self.path.resolve() else None
-        if own is not None and ended is not None and catalog.step_of(best) != ended[0]:
-            replace(own, ended=ended).write(best / manifest.NAME)
+    def mark_end(self, checkpoint: Path, ended: list[Any]) -> None:
+        """With no checkpoint of the run's last step, only this tells that there is nothing to resume."""
+        own = manifest.read(checkpoint) if checkpoint.parent.resolve() == self.path.resolve() else None
+        if own is not None and catalog.step_of(checkpoint) != ended[0]:
+            replace(own, ended=ended).write(checkpoint / manifest.NAME)
+
+    def keep_only(self, best: Path, among: Collection[str] | None) -> None:
         for entry in catalog.in_order(self.path):  # the last goes last, so a resume meanwhile finds the end
             listed = among is None or entry.path.name in {Path(path).name for path in among}
             if listed and entry.path.resolve() != best.resolve():

@@ -27,14 +27,14 @@ class Manifest:
     run: The `order` of the run's first checkpoint there. A resumed run keeps it.
     earlier: The checkpoints that were there already, each with the checksum of its trainer state.
     files: Each file's size and checksum. `None` until the save is complete.
-    ended: The run's last step and its `max_steps`, if it ended and its later checkpoints were deleted.
+    ended: The run's last step and the callbacks that stopped it, if no checkpoint is of that step.
     """
 
     order: int
     run: int
     earlier: dict[str, int | None]
     files: dict[str, list[int]] | None = None
-    ended: list[int] | None = None
+    ended: list[Any] | None = None
 
     def write(self, path: Path) -> None:
         disk.write_whole(path, json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n")
@@ -129,8 +129,11 @@ def _fault_in_form(folder: Path) -> str | None:
         return f"its save never finished ({STOCK_MARKER} is there)"
     if not (folder / STATE).exists():
         return f"{STATE} is missing"
+    optimizer = any(any(folder.glob(pattern)) for pattern in ("*optimizer*", "global_step*"))
     if (folder / "optimizer.pt").exists() and not (folder / "scheduler.pt").exists():
-        return "scheduler.pt is missing"
+        return "scheduler.pt is missing (to start the optimizer and the schedule afresh, delete optimizer.pt too)"
+    if (folder / "scheduler.pt").exists() and not optimizer:
+        return "optimizer.pt is missing (to start the optimizer and the schedule afresh, delete scheduler.pt too)"
     for path in sorted(folder.rglob("*")):
         if path.is_file() and not _well_formed(path):
             return f"{path.relative_to(folder)} is damaged"

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import os
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -50,6 +51,22 @@ class _Save:
     @property
     def where(self) -> Path:
         return (self.folder.staging if self.staged else self.folder.path) / self.name
+
+
+def _in_a_thread(work: Callable[[], None]) -> Future[None]:
+    """Not by an executor, which takes no work once the main thread has ended."""
+    future: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+
+    threading.Thread(target=run, name="looptrainer-save").start()
+    return future
 
 
 class Saver:
@@ -182,9 +199,7 @@ class Saver:
         if not self._may_defer:
             self.finish(partial(self._complete, save, best))
         elif trainer.args.should_save:
-            pool = ThreadPoolExecutor(1, thread_name_prefix="looptrainer-save")
-            save.writer = pool.submit(self._complete, save, best)
-            pool.shutdown(wait=False)
+            save.writer = _in_a_thread(partial(self._complete, save, best))
 
     def finish(self, complete: Callable[[], None] | None = None) -> None:
         """Wait for the save in flight, raise its error, and do what had to wait for a whole checkpoint."""

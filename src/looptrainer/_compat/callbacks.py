@@ -72,6 +72,13 @@ def early_stoppers(trainer: Any) -> list[list[Any]]:
     return found
 
 
+def would_stop_again(trainer: Any, stoppers: list[list[Any]]) -> bool:
+    """Whether the callbacks that `early_stoppers` named are still there, with no more patience."""
+    callbacks = trainer.callback_handler.callbacks
+    patience = {type(each).__name__: getattr(each, "early_stopping_patience", None) for each in callbacks}
+    return bool(stoppers) and all(name in patience and (old is None or patience[name] <= old) for name, old in stoppers)
+
+
 def is_jit_handler(handler: Any) -> bool:
     """Whether this is the SIGTERM handler of `enable_jit_checkpoint`, from 5.0."""
     return getattr(handler, "__module__", None) == "transformers.trainer_jit_checkpoint"

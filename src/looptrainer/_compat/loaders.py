@@ -64,7 +64,7 @@ def anatomy(trainer: Any, dataloader: Any) -> Anatomy:
     batcher = batcher.batch_sampler if isinstance(batcher, BatchSamplerShard) else batcher
     holder: Any = core.dataset if isinstance(core.dataset, IterableDatasetShard) else core
     sampler = core.sampler if batcher is None else getattr(batcher, "sampler", None)
-    parts = {"loader": core, "batch_sampler": batcher}
+    parts = {"loader": core, **named_parts("batch_sampler", batcher, depth=1)}
     for name, part in (("sampler", sampler), ("dataset", holder.dataset), ("collator", core.collate_fn)):
         parts.update(named_parts(name, part))
     size = getattr(shard, "batch_size", None) or getattr(batcher, "batch_size", None) or trainer._train_batch_size
@@ -173,7 +173,7 @@ def is_worker_watch(handler: Any) -> bool:
 def first_batch(dataloader: Any, batches: Iterator[Any]) -> list[Any]:
     """In a list that is empty if there is none. accelerate's dispatcher fails on that, in one of several ways."""
     try:
-        return list(islice(batches, 1))
+        first = list(islice(batches, 1))
     except (TypeError, ValueError) as error:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         in_accelerate = all(frame.f_globals["__name__"].startswith("accelerate.") for frame in frames[1:])
@@ -181,3 +181,6 @@ def first_batch(dataloader: Any, batches: Iterator[Any]) -> list[Any]:
             dataloader.gradient_state._remove_dataloader(dataloader)
             return []
         raise
+    # Early releases yield None for no batch at all, where a collator's None has a name.
+    frame = getattr(batches, "gi_frame", None) if issubclass(type(dataloader), DataLoaderShard) else None
+    return [] if frame is not None and first[0] is None and "current_batch" not in frame.f_locals else first

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 States = dict[str, Any]
+_LONGEST_HABIT = 2**22
 
 
 def _plain(state: Any) -> str:
@@ -59,7 +60,7 @@ class Dice:
     """The global generators, and those that are attributes of `parts`. A state is named `part:attribute`."""
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
-        self._parts = {name: vars(part) for name, part in parts.items() if part is not None}
+        self._parts = {name: vars(part) for name, part in parts.items()}
         self._own: dict[str, Any] = {}
         self.search()
 
@@ -116,11 +117,14 @@ class Dice:
 
 
 def _is_habit(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.ndim == 1 and value.dtype.kind in "iuf"
-    if isinstance(value, torch.Tensor):
-        return value.ndim <= 1 and value.device.type == "cpu"
-    return type(value) is int or (type(value) is list and bool(value) and type(value[0]) is type(value[-1]) is int)
+    """Anything longer, or mapped from a file, is taken for data, which is not to be copied."""
+    if type(value) is np.ndarray:
+        return value.ndim == 1 and value.dtype.kind in "iuf" and value.size <= _LONGEST_HABIT
+    if type(value) is torch.Tensor:
+        return value.ndim <= 1 and value.device.type == "cpu" and value.numel() <= _LONGEST_HABIT
+    if type(value) is list:
+        return 0 < len(value) <= _LONGEST_HABIT and type(value[0]) is type(value[-1]) is int
+    return type(value) is int
 
 
 def _same(first: Any, second: Any) -> bool:
@@ -138,7 +142,7 @@ class Habits:
     """
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
-        self._parts = {name: vars(part) for name, part in parts.items() if part is not None}
+        self._parts = {name: vars(part) for name, part in parts.items()}
         self._first = self.values()
         self._changing: set[str] = set()
 
@@ -159,6 +163,10 @@ class Habits:
     def set(self, values: States) -> None:
         for name, value in values.items():
             part, key = name.split(":")
-            if part in self._parts and not _same(value, self._parts[part].get(key)):
+            if part not in self._parts or _same(value, own := self._parts[part].get(key)):
+                continue
+            if torch.is_tensor(own) and torch.is_tensor(value) and own.shape == value.shape:
+                own.copy_(value)  # which may be shared with workers
+            else:
                 self._parts[part][key] = value.clone() if torch.is_tensor(value) else copy.copy(value)
-                self._changing.add(name)
+            self._changing.add(name)

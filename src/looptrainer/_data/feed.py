@@ -64,8 +64,9 @@ class Feed:
         """For a checkpoint. A window that has been drawn but not trained on is left to the resumed run."""
         run, placing = self._run, self._placing
         cut_short = self._over or (self._trainer.control.should_epoch_stop and self._settled > 0)
-        over = cut_short or self._settled >= self._length
-        where = Place(run.epoch, self._settled, self._length, over, self._closed, self._replaced, placing.shape)
+        length = self._length if self._endless or has_length(run.dataloader) else None  # else it is from max_steps
+        over = cut_short or (length is not None and self._settled >= length)
+        where = Place(run.epoch, self._settled, length, over, self._closed, self._replaced, placing.shape)
         if self._epoch not in (None, run.epoch):  # an override saves before the epoch has begun
             where = replace(where, position=0, over=False, closed=False)
         where = replace(where, extra_steps=placing.place.extra_steps if placing.place else 0)

@@ -67,15 +67,19 @@ class Placing:
         trainer, args = self._trainer, self._trainer.args
         parts, size = compat.anatomy(trainer, dataloader), args.gradient_accumulation_steps
         self.shape = parts.rows, args.world_size, size
-        endless = trainer.loop_options.epoch_length is not None
-        own = len(dataloader) if has_length(dataloader) and not endless else None
+        updates = trainer.loop_options.epoch_length
+        own = len(dataloader) if has_length(dataloader) and updates is None else None
         batches = shortest(self._ranks, own)
         if batches == 0 and args.max_steps <= 0:
             raise ValueError(NO_BATCH)
         place = self.place or self._from_older_format(dataloader, step, batches)
+        resized = place is not None and updates is not None and place.length != updates * place.shape[2]
         if place is not None and place.shape != self.shape:
             place = self._refitted(self._ranks.collect(place)[0] if place.shape[1] != args.world_size else place, parts)
             place = self._positioned(place, parts, batches, step)
+        if place is not None and resized:  # the data runs on, in epochs of another length
+            epoch, done = divmod(step, updates)
+            place = replace(place, epoch=epoch, position=done * size, length=None, over=False, closed=False)
         self.place = place
         extra = place.extra_steps if place else 0
         self.moved = extra != 0

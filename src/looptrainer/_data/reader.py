@@ -24,7 +24,7 @@ from looptrainer._notices import logger
 from looptrainer._ranks import Ranks
 from looptrainer._shadow import shadow
 
-_END = None  # which early releases of accelerate yield for an empty dataloader, too
+_END = object()
 _CHEAP, _PATIENCE = 0.002, 50  # a stream's state that takes longer to copy gets a fiftieth of the time
 
 
@@ -134,9 +134,9 @@ class Reader:
             first = compat.first_batch(dataloader, batches)
         if position is not None:
             compat.forget_position(self._keeper)
-        while first:
+        if first:
             yield first.pop()
-        yield from batches
+            yield from batches
 
     def _retire(self) -> None:
         trail, self._trail, self._witness = self._trail, None, None

@@ -7,7 +7,8 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,8 +37,17 @@ class Workers:
     def starting(self, dataloader: Any, sender: Sender | None) -> Iterator[None]:
         """Workers take copies of these two functions when they start."""
         inside = _InWorker(dataloader.worker_init_fn, dataloader.collate_fn, self._drew, sender)
-        with shadow(dataloader, "worker_init_fn", inside.start), shadow(dataloader, "collate_fn", inside.collate):
+        start = partial(_start_shielded, os.getpid(), inside.start)
+        with shadow(dataloader, "worker_init_fn", start), shadow(dataloader, "collate_fn", inside.collate):
             yield
+
+
+def shielded(trainer: Any, dataloader: Any) -> AbstractContextManager[None]:
+    """For an evaluation during training, whose workers have to outlive a signal too."""
+    parts = compat.anatomy(trainer, dataloader) if trainer.is_in_train else None
+    if parts is None or not parts.workers:
+        return nullcontext()
+    return shadow(parts.core, "worker_init_fn", partial(_start_shielded, os.getpid(), parts.core.worker_init_fn))
 
 
 class _InWorker:
@@ -49,7 +59,6 @@ class _InWorker:
 
     def start(self, worker: int) -> None:
         self._worker = worker
-        _outlive_signals()
         if self._start is not None:
             self._start(worker)
         if (info := get_worker_info()) is not None:
@@ -68,17 +77,22 @@ class _InWorker:
         return batch
 
 
-def _outlive_signals() -> None:
+def _start_shielded(owner: int, start: Any, worker: int) -> None:
+    _outlive_signals(owner)
+    if start is not None:
+        start(worker)
+
+
+def _outlive_signals(owner: int) -> None:
     """A terminal or a cluster signals the whole job. A worker that died of it would fail the step being finished."""
     signal.signal(signal.SIGINT, lambda number, frame: None)
-    if sys.platform != "linux":  # elsewhere the sender can't be told, and the parent must be able to end a worker
+    if sys.platform != "linux":  # elsewhere the sender can't be told, and the owner must be able to end a worker
         return
-    parent = os.getppid()
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 
-    def obey_parent() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+    def obey_owner() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != owner:
             pass
         os._exit(0)
 
-    threading.Thread(target=obey_parent, daemon=True).start()
+    threading.Thread(target=obey_owner, daemon=True).start()
