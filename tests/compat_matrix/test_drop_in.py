@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from transformers import EarlyStoppingCallback
 
+from looptrainer import LoopTrainer
 from tests.harness import stock
 from tests.harness.callbacks import at
 from tests.harness.case import DEFAULTS, PLAIN_SGD, Case, looping

@@ -14,7 +14,8 @@ from looptrainer._ranks import Ranks
 def confirm_best(trainer: Any, lineage: Lineage) -> None:
     """Leave `best_model_checkpoint` on the best checkpoint that is whole."""
     ranks = Ranks(trainer.accelerator)
-    if not ranks.any(not lineage.decides(trainer)):
+    matters = bool(lineage.saved) or trainer.args.load_best_model_at_end
+    if matters and not ranks.any(not lineage.decides(trainer)):
         checks = trainer.is_world_process_zero()
         found = ranks.together(lambda: lineage.best_whole(trainer) if checks else None)[0]
         own = (path for path in lineage.saved.values() if found and Path(path).name == Path(found).name)
