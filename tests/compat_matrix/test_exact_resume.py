@@ -1,6 +1,7 @@
 """A resumed run ends with the weights and the log of the uninterrupted one."""
 
 import itertools
+import os
 import random
 import shutil
 from pathlib import Path
@@ -368,6 +369,15 @@ def test_recorded_metrics_span_a_checkpoint():
 def test_two_processes(data, rows):
     case = given(STREAMING, train_dataset=lambda: data(LONG[:rows]))
     on_two_ranks(lambda rank: assert_resumes_exactly(case, steps=[1, 2, 3, 5, 9]).state.global_step)
+
+
+@needs("4.46", "two processes on the CPU with no device named")
+def test_two_processes_with_accelerate_s_own_name_for_the_cpu():
+    def work(rank):
+        del os.environ["ACCELERATE_TORCH_DEVICE"]
+        assert_resumes_exactly(CASE, steps=[1])
+
+    on_two_ranks(work)
 
 
 def test_the_same_trainer_can_resume():

@@ -249,7 +249,7 @@ def test_an_older_run_never_stands_in_for_a_damaged_one(older):
     SAVING.but(seed=5).train(older)
     crashed(SAVING.but(save_steps=5), 5)
     truncate(Path("out/checkpoint-5/optimizer.pt"))
-    with pytest.raises(ValueError, match=r"No valid checkpoint.*checkpoint-5: optimizer\.pt is damaged"):
+    with pytest.raises(ValueError, match=r"No whole checkpoint is left.*checkpoint-5: optimizer\.pt is damaged"):
         resumed(SAVING)
 
 

@@ -72,8 +72,10 @@ def _last_whole(folder: RunFolder, recovers: bool, limit: int | None) -> tuple[i
             passed.setdefault(entry.path.name, "it is from an earlier run")
     reasons = "; ".join(f"{name}: {reason}" for name, reason in passed.items())
     if chosen is None:
+        # Stock's words, on which scripts start afresh, are kept for when there is no work to lose.
+        problem = "No valid checkpoint found" if all(e.unfinished for e in entries) else "No whole checkpoint is left"
         raise ValueError(
-            f"No valid checkpoint found in output directory ({folder.path}). "
+            f"{problem} in output directory ({folder.path}). "
             + f"Passed over {reasons}. " * bool(passed)
             + "Name a checkpoint, or train without resume_from_checkpoint."
         )

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 from weakref import WeakKeyDictionary
 
+import torch
 import transformers
 from transformers import Trainer
 from transformers.trainer_utils import has_length
@@ -213,7 +214,8 @@ def _intercepted(trainer: Any, args: Any, calls: dict[str, Any], measure: Measur
     def load_with_scheduler(checkpoint: str | None) -> None:
         ensure_scheduler(trainer)
         _declared(trainer.optimizer)
-        load_optimizer(checkpoint)
+        with _plain_cpu(trainer.args):
+            load_optimizer(checkpoint)
         if checkpoint is not None:
             load_lost_optimizer_shards(trainer, checkpoint)
 
@@ -226,6 +228,16 @@ def _intercepted(trainer: Any, args: Any, calls: dict[str, Any], measure: Measur
         for name in _WATCHED:
             if hasattr(trainer, name):
                 stack.enter_context(shadow(trainer, name, recording(name, getattr(trainer, name))))
+        yield
+
+
+@contextmanager
+def _plain_cpu(args: Any) -> Iterator[None]:
+    """Several processes on the CPU get the device `cpu:0`, which torch can't load to. Unneeded from 5.18."""
+    with ExitStack() as stack:
+        for cached in ("_setup_devices", "__cached__setup_devices"):
+            if vars(args).get(cached) == torch.device("cpu", 0):
+                stack.enter_context(shadow(args, cached, torch.device("cpu")))
         yield
 
 
