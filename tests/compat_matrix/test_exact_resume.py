@@ -293,7 +293,7 @@ def state_is_right(make):
 
 @pytest.mark.parametrize("shuffled", [False, True])
 def test_a_stream_of_datasets(shuffled):
-    datasets = pytest.importorskip("datasets", minversion="2.20")
+    datasets = pytest.importorskip("datasets", minversion="3.0")
 
     def stream():
         rows = datasets.Dataset.from_list(LONG).to_iterable_dataset(num_shards=4).map(counted)
@@ -304,7 +304,7 @@ def test_a_stream_of_datasets(shuffled):
 
 
 def test_a_stream_of_datasets_read_by_workers():
-    datasets = pytest.importorskip("datasets", minversion="2.20")
+    datasets = pytest.importorskip("datasets", minversion="3.0")
 
     def stream():
         return datasets.Dataset.from_list(LONG).to_iterable_dataset(4).map(noted)
