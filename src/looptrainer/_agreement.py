@@ -13,9 +13,11 @@ _FLAGS = ("should_training_stop", "should_epoch_stop", "should_log", "should_eva
 
 @dataclass(frozen=True)
 class Agreed:
-    """Attributes:
-    signal: One that some process has received.
-    writing: Some process is still writing a checkpoint.
+    """What was agreed besides the flags.
+
+    Attributes:
+        signal: One that some process has received.
+        writing: Some process is still writing a checkpoint.
     """
 
     signal: int | None

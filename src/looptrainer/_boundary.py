@@ -18,8 +18,10 @@ _GO_ON = "Go on with train(resume_from_checkpoint=True)."
 
 
 class Boundary:
-    """Attributes:
-    paused: The run has been stopped with a checkpoint, and is meant to be resumed.
+    """Crossed after each update and at the end of each epoch.
+
+    Attributes:
+        paused: The run has been stopped with a checkpoint, and is meant to be resumed.
     """
 
     def __init__(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -101,6 +101,7 @@ class Crew:
         """From the end of `init_state` to the end of the run."""
         trainer, residents, signals = self._trainer, self._residents, self._signals
         self._wire()
+        self._warn_of_set_up()
         try:
             if self._origin.registered is not None:
                 residents.additions.registry.restore(dict(self._origin.registered), self._notices.warn)
@@ -111,7 +112,6 @@ class Crew:
             with self.saver.attached(self._progress.state, self._origin.step if self._run.checkpoint else None):
                 yield
         except Exception as error:
-            compat.finish_scaler(trainer)
             if signals.pending is not None:  # which will end the process before the error is shown
                 logger.exception("Training failed after a signal had arrived.")
             if self.retry.carries_on(error):
@@ -121,6 +121,8 @@ class Crew:
         finally:
             residents.additions.registry.forget_unclaimed()
             residents.metrics.reset()
+            with suppress(AssertionError):  # a scaler that was cut off in the middle of unscaling
+                compat.finish_scaler(trainer)
             self.feed.close()
             signals.release()
             if signals.pending is not None:
@@ -138,6 +140,9 @@ class Crew:
         trainer.accelerator.sync_gradients = True
         if trainer.loop_options.nonfinite != "stock":
             compat.watch_engine(trainer)
+
+    def _warn_of_set_up(self) -> None:
+        trainer = self._trainer
         sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
         if sharded and trainer.args.save_on_each_node and compat.spans_nodes(trainer.args):
             self._notices.warn(
@@ -151,9 +156,9 @@ class Crew:
         trainer = self._trainer
         compat.fire(trainer, "on_train_begin")
         self.ledger.note_listeners()
-        self.feed.begin()
         if self._origin.in_memory is None:
             self._reports.on_start()
+        self.feed.begin()  # no sooner, as an evaluation may draw from the collator's own generator
         finished = self._progress.go_on(self._origin)
         if finished:
             self._notices.warn(f"This run trains no further: {finished}.")

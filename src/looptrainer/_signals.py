@@ -17,8 +17,10 @@ HELD = (signal.SIGTERM, signal.SIGINT)
 
 
 class Signals:
-    """Attributes:
-    pending: The signal that has arrived and not been delivered.
+    """Our handlers, and the ones that they stand in for.
+
+    Attributes:
+        pending: The signal that has arrived and not been delivered.
     """
 
     def __init__(self) -> None:

@@ -68,6 +68,12 @@ def test_random_loading(case):
     assert_resumes_exactly(case.but(eval_strategy="steps", eval_steps=2))
 
 
+def test_the_evaluation_at_the_start_of_a_resumed_run_leaves_no_trace():
+    case, base = given(CASE, data_collator=OwnGenerator), looping(eval_on_start=True)
+    whole = case.but(output_dir="whole").train(base)
+    assert same_weights(resumed(case, "whole/checkpoint-2", base), whole)
+
+
 @pytest.mark.parametrize("persistent", [False, pytest.param(True, marks=needs("4.36", "persistent workers"))])
 @pytest.mark.parametrize("case", [CASE, AUGMENTED], ids=["plain", "random"])
 def test_workers(case, persistent):

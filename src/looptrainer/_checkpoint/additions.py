@@ -19,8 +19,10 @@ def _path(folder: str | Path, rank: int) -> Path:
 
 
 class Additions:
-    """Attributes:
-    trainable_only: Frozen weights are left out of checkpoints.
+    """Reads and writes that file.
+
+    Attributes:
+        trainable_only: Frozen weights are left out of checkpoints.
     """
 
     def __init__(self) -> None:

@@ -14,8 +14,10 @@ from looptrainer._ranks import Ranks
 
 
 class Choice(NamedTuple):
-    """Attributes:
-    ended: As in the manifest. Only for `True`: who names a checkpoint means to train from it.
+    """The checkpoint to resume.
+
+    Attributes:
+        ended: As in the manifest. Only for `True`: who names a checkpoint means to train from it.
     """
 
     path: str

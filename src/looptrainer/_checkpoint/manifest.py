@@ -22,12 +22,14 @@ _BLOCK, _BLOCKS = 2**16, 16
 
 @dataclass(frozen=True)
 class Manifest:
-    """Attributes:
-    order: Counts the saves into the run folder.
-    run: The `order` of the run's first checkpoint there. A resumed run keeps it.
-    earlier: The checkpoints that were there already, each with the checksum of its trainer state.
-    files: Each file's size and checksum. `None` until the save is complete.
-    ended: The run's last step and the callbacks that stopped it, if no checkpoint is of that step.
+    """What `looptrainer_manifest.json` holds.
+
+    Attributes:
+        order: Counts the saves into the run folder.
+        run: The `order` of the run's first checkpoint there. A resumed run keeps it.
+        earlier: The checkpoints that were there already, each with the checksum of its trainer state.
+        files: Each file's size and checksum. `None` until the save is complete.
+        ended: The run's last step and the callbacks that stopped it, if no checkpoint is of that step.
     """
 
     order: int

@@ -26,11 +26,13 @@ from looptrainer._shadow import shadow
 
 @dataclass
 class _Save:
-    """Attributes:
-    path: The checkpoint's path as stock spells it.
-    staged: It is being written in the staging folder, not in its place.
-    jobs: The writes that were put off, each to be called with the checkpoint's folder.
-    state: A copy of the trainer's state, if `on_save` has to wait for those.
+    """One checkpoint on its way to the disk.
+
+    Attributes:
+        path: The checkpoint's path as stock spells it.
+        staged: It is being written in the staging folder, not in its place.
+        jobs: The writes that were put off, each to be called with the checkpoint's folder.
+        state: A copy of the trainer's state, if `on_save` has to wait for those.
     """
 
     folder: RunFolder

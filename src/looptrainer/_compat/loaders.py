@@ -21,17 +21,19 @@ _INNER = ("sampler", "dataset", "data_collator", "transform")
 
 @dataclass(frozen=True)
 class Anatomy:
-    """Attributes:
-    core: The torch dataloader that does the work, or the object itself if it is something else.
-    source: A stream, or else the sampler: what gives the order of the rows.
-    owner, slot: Where `source` is held, if rows can be taken out of it before they are batched.
-    parts: The user's objects, by names that don't depend on the number of processes.
-    rows: Rows in one micro-batch of all processes together.
-    ahead: Batches that are loaded before they are asked for.
-    dispatched: The main process reads for all.
-    in_order: All processes take their rows from one sequence, however many they are.
-    padded: A stream's last batch is filled up with rows from its first.
-    lockstep: Starting a pass or reading a batch involves all processes.
+    """A dataloader, taken apart.
+
+    Attributes:
+        core: The torch dataloader that does the work, or the object itself if it is something else.
+        source: A stream, or else the sampler: what gives the order of the rows.
+        owner, slot: Where `source` is held, if rows can be taken out of it before they are batched.
+        parts: The user's objects, by names that don't depend on the number of processes.
+        rows: Rows in one micro-batch of all processes together.
+        ahead: Batches that are loaded before they are asked for.
+        dispatched: The main process reads for all.
+        in_order: All processes take their rows from one sequence, however many they are.
+        padded: A stream's last batch is filled up with rows from its first.
+        lockstep: Starting a pass or reading a batch involves all processes.
     """
 
     core: Any

@@ -23,14 +23,16 @@ NO_BATCH = (
 
 @dataclass(frozen=True)
 class Place:
-    """Attributes:
-    length: The most micro-batches that the epoch may have.
-    over: The epoch gets no further window.
-    closed: Its `on_epoch_end` has been fired.
-    replaced: An override has replaced the data.
-    shape: Rows in a micro-batch of all processes, processes, and micro-batches in a window.
-    extra_steps: Updates that the run has beyond what `shape` would give it, as it began with another.
-    reader: The reader's state. Without one, `drawn` micro-batches and `skipped_rows` rows are skipped.
+    """A run's place in its data, as a checkpoint holds it.
+
+    Attributes:
+        length: The most micro-batches that the epoch may have.
+        over: The epoch gets no further window.
+        closed: Its `on_epoch_end` has been fired.
+        replaced: An override has replaced the data.
+        shape: Rows in a micro-batch of all processes, processes, and micro-batches in a window.
+        extra_steps: Updates that the run has beyond what `shape` would give it, as it began with another.
+        reader: The reader's state. Without one, `drawn` micro-batches and `skipped_rows` rows are skipped.
     """
 
     epoch: int

@@ -22,18 +22,20 @@ _MOST_MARKS = 1000
 
 @dataclass
 class Trail:
-    """Attributes:
-    index: The epoch that the data was told.
-    start, habits: The generators, and the samplers' own state, before the first batch.
-    skipped_rows: Rows left out at the start, as they were trained on with another batch size.
-    order: What else the sampler's order came from, where that may change with the batch size or the processes.
-    drawn: Batches handed out.
-    exhausted: One more was asked for, and there was none.
-    random: Loading has drawn from a generator since the first batch.
-    recent: All generators before the last two batches.
-    marks: Generators before an earlier batch, where both loading and training had drawn from them.
-    anchors: A stream's own state at the start of a batch.
-    digest: Of the last batch.
+    """Of one pass.
+
+    Attributes:
+        index: The epoch that the data was told.
+        start, habits: The generators, and the samplers' own state, before the first batch.
+        skipped_rows: Rows left out at the start, as they were trained on with another batch size.
+        order: What else the sampler's order came from, where that may change with the batch size or the processes.
+        drawn: Batches handed out.
+        exhausted: One more was asked for, and there was none.
+        random: Loading has drawn from a generator since the first batch.
+        recent: All generators before the last two batches.
+        marks: Generators before an earlier batch, where both loading and training had drawn from them.
+        anchors: A stream's own state at the start of a batch.
+        digest: Of the last batch.
     """
 
     index: int
