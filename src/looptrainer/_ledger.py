@@ -47,7 +47,7 @@ class Ledger:
             "running": trainer._tr_loss.clone(),
             "total": trainer._total_loss_scalar,
             "last_logged": trainer._globalstep_last_logged,
-            "first_step": self._start if self._first_step is None else self._first_step,
+            "first_step": self._first,
             "left_out": [self._unlogged, self._left_out],
             "last_update": [None if norm is None else float(norm), None if self.rate is None else float(self.rate)],
         }
@@ -59,6 +59,10 @@ class Ledger:
         (self._unlogged, self._left_out), (self.grad_norm, self.rate) = state["left_out"], state["last_update"]
 
     @property
+    def _first(self) -> int:
+        return int(self._start if self._first_step is None else self._first_step)
+
+    @property
     def has_news(self) -> bool:
         return bool(self._trainer.state.global_step > self._trainer._globalstep_last_logged)
 
@@ -67,8 +71,7 @@ class Ledger:
         """The updates that the run's total loss is a sum over, or `None` if stock's count is to be used."""
         if self._first_step is None and not self._left_out:
             return None
-        first = self._start if self._first_step is None else self._first_step
-        return int(self._trainer.state.global_step - first - self._left_out)
+        return int(self._trainer.state.global_step - self._first - self._left_out)
 
     def before_log(self) -> dict[str, float]:
         """Have stock average over the updates with a finite loss. Returns what its entry must say instead."""

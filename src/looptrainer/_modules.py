@@ -25,33 +25,17 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def watching(model: torch.nn.Module, observe: Callable[[list[Any], Any], None]) -> AbstractContextManager[None]:
-    """Call `observe(inputs, outputs)` after each forward pass. Unlike a hook, this stays outside compiled code."""
+def watching(model: torch.nn.Module, observe: Callable[[Any, Any], None]) -> AbstractContextManager[None]:
+    """Call `observe((args, kwargs), outputs)` after each forward pass. Unlike a hook, it is outside compiled code."""
     forward = model.forward
 
     @functools.wraps(forward)
     def watched(*args: Any, **kwargs: Any) -> Any:
         outputs = forward(*args, **kwargs)
-        observe([*args, *kwargs.values()], outputs)
+        observe((args, kwargs), outputs)
         return outputs
 
     return shadow(model, "forward", watched)
-
-
-@contextmanager
-def calls_without_gradients(model: torch.nn.Module) -> Iterator[list[tuple[Any, Any, Any]]]:
-    """Collects the arguments, keywords and outputs of each such forward pass."""
-    forward, calls = model.forward, []
-
-    @functools.wraps(forward)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        outputs = forward(*args, **kwargs)
-        if not torch.is_grad_enabled():
-            calls.append((args, kwargs, outputs))
-        return outputs
-
-    with shadow(model, "forward", watched):
-        yield calls
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,10 +12,11 @@ from typing import Any
 import torch
 
 from looptrainer import compat
-from looptrainer._modules import calls_without_gradients, watching
+from looptrainer._modules import watching
 from looptrainer._shadow import shadow
+from looptrainer._subclasses import LOSS_HOOKS
 
-HOOKS = ("loss_and_metrics", "extra_losses")
+HOOKS = tuple(LOSS_HOOKS)
 
 
 @dataclass(frozen=True)
@@ -113,9 +114,14 @@ class Objective:
     def _with_outputs(self, compute_loss: Callable[[], Any], model: Any, for_gradients: bool) -> tuple[Any, Any]:
         """The loss and the model's outputs. Outputs of a pass without gradients are computed again with them."""
         redo = for_gradients and compat.may_detach_outputs(self._trainer)
+        calls: list[tuple[Any, Any, Any]] = []
+
+        def keep_if_detached(inputs: Any, outputs: Any) -> None:
+            if not torch.is_grad_enabled():
+                calls.append((inputs[0], inputs[1], outputs))
+
         try:
-            with ExitStack() as stack:
-                calls = stack.enter_context(calls_without_gradients(model)) if redo else []
+            with watching(model, keep_if_detached) if redo else nullcontext():
                 loss, outputs = compute_loss()
         except ValueError as error:
             if "extra_losses" not in self.hooks or not compat.refuses_outputs(error):

@@ -22,7 +22,7 @@ def _storages(value: Any) -> set[int]:
 def marking_outputs(model: torch.nn.Module, window: Window) -> AbstractContextManager[None]:
     """Note in the autograd graph which of the window's batches each forward pass ran on."""
 
-    def mark(inputs: list[Any], outputs: Any) -> None:
+    def mark(inputs: Any, outputs: Any) -> None:
         given = _storages(inputs)
         sources = [index for index, batch in enumerate(window.batches) if given & _storages(batch)]
         for leaf in leaves(outputs):

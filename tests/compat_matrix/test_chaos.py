@@ -70,9 +70,7 @@ def train(rank, count, meeting, base, started, saved):
 def attempt(count, base, saved, seconds, victim):
     """Returns how long it trained, or `None` if the kill came first."""
     meeting, started = tempfile.mkdtemp(dir=Path.cwd()), FORK.RawValue("i")  # no lock to die with
-    processes = [FORK.Process(target=train, args=(rank, count, meeting, base, started, saved)) for rank in range(count)]
-    for process in processes:
-        process.start()
+    processes = ranks.started(lambda rank: train(rank, count, meeting, base, started, saved), count)
     while not started.value and all(process.is_alive() for process in processes):
         time.sleep(0.001)
     began = time.monotonic()

@@ -148,15 +148,16 @@ def test_a_stream_s_data_is_not_taken_for_its_state():
     assert list(Habits({"dataset": stream}).values()) == ["dataset:order"]
 
 
+def noted(row):
+    """Counts a read in a file, so that workers' are seen too."""
+    with open("reads", "a") as file:
+        file.write(".")
+    return row
+
+
 class Reading(Stream):
-    """Counts the rows read by all instances."""
-
-    reads = 0
-
     def __iter__(self):
-        for row in self.rows:
-            Reading.reads += 1
-            yield row
+        return map(noted, self.rows)
 
 
 class Stateful(Stream):
@@ -175,8 +176,7 @@ class Stateful(Stream):
         self.position, self.loaded = self.position * self.loaded, False
         for row in random.Random(self.passes).sample(self.rows, len(self.rows))[self.position :]:
             self.position += 1
-            Reading.reads += 1
-            yield row
+            yield noted(row)
         self.passes += 1
 
 
@@ -196,38 +196,8 @@ def test_fixed_epoch_length(data):
 LONG = TASKS["plain"].rows(160)
 
 
-def counted(row):
-    Reading.reads += 1
-    return row
-
-
 def rereads(case, base=LoopTrainer):
     """Rows that a resume from step 30 of 40 loads beyond those it trains on. A second resume is exact too."""
-    case = case.but(gradient_accumulation_steps=1, max_steps=40, save_steps=5)
-    whole = case.but(output_dir="whole").train(base)
-    Reading.reads = 0
-    assert same_weights(resumed(case, "whole/checkpoint-30", base), whole)
-    reads = Reading.reads - 40
-    assert same_weights(resumed(case.but(output_dir="third"), "out/checkpoint-35", base), whole)
-    return reads
-
-
-def test_rows_with_an_index_are_not_read_again():
-    class Rows(list):
-        def __getitem__(self, index):
-            return counted(super().__getitem__(index))
-
-    assert rereads(given(CASE, train_dataset=lambda: Rows(LONG))) == 4  # the last batch, to check it
-
-
-def noted(row):
-    """For workers, whose counts the test can't see."""
-    with open("reads", "a") as file:
-        file.write(".")
-    return row
-
-
-def rereads_by_workers(case, base=LoopTrainer):
     case = case.but(gradient_accumulation_steps=1, max_steps=40, save_steps=5)
     whole = case.but(output_dir="whole").train(base)
     Path("reads").unlink()
@@ -237,12 +207,20 @@ def rereads_by_workers(case, base=LoopTrainer):
     return reads
 
 
+def test_rows_with_an_index_are_not_read_again():
+    class Rows(list):
+        def __getitem__(self, index):
+            return noted(super().__getitem__(index))
+
+    assert rereads(given(CASE, train_dataset=lambda: Rows(LONG))) == 4  # the last batch, to check it
+
+
 def test_rows_are_not_read_again_by_workers_that_draw_nothing():
     class Rows(list):
         def __getitem__(self, index):
             return noted(super().__getitem__(index))
 
-    assert rereads_by_workers(given(CASE, train_dataset=lambda: Rows(LONG)).but(dataloader_num_workers=2)) == 8
+    assert rereads(given(CASE, train_dataset=lambda: Rows(LONG)).but(dataloader_num_workers=2)) == 8
 
 
 class Sharded(Stateful):
@@ -254,13 +232,13 @@ class Sharded(Stateful):
 
     def __iter__(self):
         self.rows = self.shards[torch.utils.data.get_worker_info().id]
-        return map(noted, super().__iter__())
+        return super().__iter__()
 
 
 @pytest.mark.parametrize("cut", [80, 24, 0], ids=["even", "one ends early", "one is empty"])
 def test_a_stream_with_state_is_not_read_again_by_workers(cut):
     case = given(CASE, train_dataset=lambda: Sharded([LONG[:cut], LONG[cut:]])).but(dataloader_num_workers=2)
-    assert rereads_by_workers(case) <= 16
+    assert rereads(case) <= 16
 
 
 @needs("4.38", "a choice of who reads a stream")
@@ -302,7 +280,7 @@ def test_a_stream_of_datasets(shuffled):
     datasets = pytest.importorskip("datasets", minversion="3.0")
 
     def stream():
-        rows = datasets.Dataset.from_list(LONG).to_iterable_dataset(num_shards=4).map(counted)
+        rows = datasets.Dataset.from_list(LONG).to_iterable_dataset(num_shards=4).map(noted)
         return rows.shuffle(seed=1, buffer_size=16) if shuffled else rows
 
     assert rereads(given(CASE, train_dataset=stream)) <= (8 if state_is_right(stream) else 200)
@@ -315,7 +293,7 @@ def test_a_stream_of_datasets_read_by_workers():
     def stream():
         return datasets.Dataset.from_list(LONG).to_iterable_dataset(4).map(noted)
 
-    reads = rereads_by_workers(given(CASE, train_dataset=stream).but(dataloader_num_workers=2))
+    reads = rereads(given(CASE, train_dataset=stream).but(dataloader_num_workers=2))
     assert reads <= (16 if state_is_right(stream) else 200)
 
 
@@ -336,7 +314,7 @@ def test_torchdata_s_dataloader():
         def get_train_dataloader(self):
             return stateful.StatefulDataLoader(Sharded([LONG[:80], LONG[80:]]), 4, num_workers=2, collate_fn=collate)
 
-    assert rereads_by_workers(CASE, Loading) == 4
+    assert rereads(CASE, Loading) == 4
 
 
 def test_other_data_gets_a_warning(caplog):

@@ -174,12 +174,6 @@ def test_a_signal_to_one_process_stops_both():
         ranks.join(rank, Path.cwd())
         (signalled(case, signal.SIGTERM) if rank else case).train(LoopTrainer)
 
-    processes = [multiprocessing.get_context("fork").Process(target=work, args=(rank,)) for rank in (0, 1)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join(90)
-        process.kill()
-    assert [process.exitcode for process in processes] == [-signal.SIGTERM] * 2
+    assert ranks.exit_codes(ranks.started(work), 90) == [-signal.SIGTERM] * 2
     assert steps_saved() == [3, 5]
     ranks.on_two_ranks(lambda rank: assert_goes_on_exactly(case))

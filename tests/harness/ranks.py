@@ -30,13 +30,28 @@ def join(rank, folder, nodes=1):
     )
 
 
+def started(function, count=2):
+    """Forked processes, each calling `function(rank)`."""
+    processes = [multiprocessing.get_context("fork").Process(target=function, args=(rank,)) for rank in range(count)]
+    for process in processes:
+        process.start()
+    return processes
+
+
+def exit_codes(processes, seconds=120):
+    """Minus the signal's number if one ended a process; `None` if it had to be killed."""
+    codes = []
+    for process in processes:
+        process.join(seconds)
+        codes.append(process.exitcode)
+        process.kill()
+        process.join()
+    return codes
+
+
 def forked(function, *args):
-    """The exit code of a process that calls `function`; minus the signal's number if one ended it."""
-    process = multiprocessing.get_context("fork").Process(target=function, args=args)
-    process.start()
-    process.join(120)
-    process.kill()
-    return process.exitcode
+    """The exit code of a process that calls `function`."""
+    return exit_codes(started(lambda rank: function(*args), 1))[0]
 
 
 def on_two_ranks(function, nodes=1):
@@ -52,13 +67,7 @@ def on_two_ranks(function, nodes=1):
             result = False, traceback.format_exc()
         torch.save(result, folder / str(rank))
 
-    workers = [multiprocessing.get_context("fork").Process(target=work, args=(rank,)) for rank in (0, 1)]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join(120)
-        worker.kill()
-    assert [worker.exitcode for worker in workers] == [0, 0]
+    assert exit_codes(started(work)) == [0, 0]
     results = [torch.load(folder / str(rank), weights_only=False) for rank in (0, 1)]
     failures = [value for passed, value in results if not passed]
     assert not failures, "\n".join(failures)

@@ -1,7 +1,6 @@
 """DDP, FSDP and DeepSpeed on two real processes."""
 
 import math
-import multiprocessing
 import os
 import signal
 import sys
@@ -135,16 +134,9 @@ def killed(case, moment):
         kill = [calling("on_substep_end", 4, lambda: signal.raise_signal(signal.SIGKILL))]
         given(case, callbacks=lambda: kill * (rank == 1 and moment == "in a step")).train(Dying)
 
-    processes = [multiprocessing.get_context("fork").Process(target=work, args=(rank,)) for rank in (0, 1)]
-    for process in processes:
-        process.start()
-    processes[1].join(120)
-    processes[0].join(1)
-    for process in processes:
-        process.kill()
-        process.join()
-    assert processes[1].exitcode == -signal.SIGKILL
-    assert processes[0].exitcode != 0
+    first, second = ranks.started(work)
+    assert ranks.exit_codes([second]) == [-signal.SIGKILL]
+    assert ranks.exit_codes([first], 1) != [0]
 
 
 @pytest.mark.parametrize("moment", ["in a step", "in a save"])

@@ -46,10 +46,6 @@ class Manifest:
         return replace(self, files={path.relative_to(folder).as_posix(): measure(path) for path in paths})
 
 
-class NewerFormat(ValueError):
-    """No fault of the checkpoint's, so no reason to go back to an older one."""
-
-
 def measure(path: Path) -> list[int]:
     """The size, and a CRC-32: of a large file, of evenly spread blocks, so that a check takes no time."""
     size, checksum = path.stat().st_size, 0
@@ -76,7 +72,7 @@ def read(folder: Path) -> Manifest | None:
     if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
         return None
     if (version := fields.pop("format")) != FORMAT:
-        raise NewerFormat(
+        raise ValueError(  # no fault of the checkpoint's, so no reason to go back to an older one
             f"{folder / NAME} has format {version}, and this looptrainer reads format {FORMAT}. Upgrade looptrainer."
         )
     shapes: dict[str, Any] = {"order": int, "run": int, "earlier": dict, "files": dict | None, "ended": list | None}

@@ -69,7 +69,7 @@ class Feed:
         where = Place(run.epoch, self._settled, length, over, self._closed, self._replaced, placing.shape)
         if self._epoch not in (None, run.epoch):  # an override saves before the epoch has begun
             where = replace(where, position=0, over=False, closed=False)
-        where = replace(where, extra_steps=placing.place.extra_steps if placing.place else 0)
+        where = replace(where, extra_steps=placing.extra_steps)
         if (waiting := self._resumed) is not None:
             return replace(where, reader=waiting.reader, drawn=waiting.drawn, skipped_rows=waiting.skipped_rows)
         reader = self._reader.state()
@@ -123,7 +123,7 @@ class Feed:
                 yield run.epoch  # whose end is still owed
             return
         yield from range(run.epoch, run.plan.epochs)
-        moved = self._replaced or self._placing.moved
+        moved = self._replaced or self._placing.extra_steps != 0
         for epoch in itertools.count(max(run.epoch + (self._epoch == run.epoch), run.plan.epochs)):
             if not (moved and trainer.state.global_step < trainer.args.max_steps):
                 return

@@ -62,7 +62,10 @@ class Placing:
         self.place = place
         self.shape = (0, 0, 0)
         self.plan_may_change = checkpoint is not None or place is not None or self._ranks.count > 1
-        self.moved = False
+
+    @property
+    def extra_steps(self) -> int:
+        return self.place.extra_steps if self.place else 0
 
     def measure(self, dataloader: Any, step: int) -> Plan | None:
         """The plan, if it is not the one that stock would make."""
@@ -83,12 +86,10 @@ class Placing:
             epoch, done = divmod(step, updates)
             place = replace(place, epoch=epoch, position=done * size, length=None, over=False, closed=False)
         self.place = place
-        extra = place.extra_steps if place else 0
-        self.moved = extra != 0
-        if batches is None or not (extra or batches != own):
+        if batches is None or not (self.extra_steps or batches != own):
             return None
         plan = compat.count_updates(args, batches)
-        return plan if args.max_steps > 0 else replace(plan, max_steps=plan.max_steps + extra)
+        return plan if args.max_steps > 0 else replace(plan, max_steps=plan.max_steps + self.extra_steps)
 
     def _from_older_format(self, dataloader: Any, step: int, batches: int | None) -> Place | None:
         """From the `position` section, or from a checkpoint of stock's with another batch size."""
