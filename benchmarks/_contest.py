@@ -13,28 +13,47 @@ def peak_memory():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
 
 
-def contest(description, contenders, measure, rounds=3):
-    """`measure(name)` returns a dict of figures. Ratios are of medians, to the first contender's."""
+def command_line(description, rounds=3):
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--rounds", type=int, default=rounds)
-    parser.add_argument("--only", choices=contenders, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.only:
-        print(json.dumps(measure(options.only)))
-        return
+    parser.add_argument("--rounds", type=int, default=rounds, help="default: %(default)s")
+    parser.add_argument("--only", help=argparse.SUPPRESS)
+    return parser
+
+
+def compete(contenders, rounds, *arguments):
+    """Each contender's figures, one dict per round. The script is started again with `--only` and `arguments`."""
     results = {name: [] for name in contenders}
-    for _ in range(options.rounds):
+    for _ in range(rounds):
         for name in contenders:
-            child = subprocess.run([sys.executable, sys.argv[0], "--only", name], capture_output=True, text=True)
+            command = [sys.executable, *sys.argv, *arguments, "--only", name]
+            child = subprocess.run(command, capture_output=True, text=True)
             if child.returncode:
                 sys.exit(f"{name} failed:\n{child.stderr}")
             results[name].append(json.loads(child.stdout.splitlines()[-1]))
-    figures = list(results[contenders[0]][0])
-    print("| | " + " | ".join(figures) + " |\n" + "| --- " * (len(figures) + 1) + "|")
+    return results
+
+
+def median(runs, figure):
+    return statistics.median(run[figure] for run in runs)
+
+
+def print_table(results, digits=2):
+    """Ratios are of medians, to the first contender's."""
+    first = next(iter(results.values()))
+    print("| | " + " | ".join(first[0]) + " |\n" + "| --- " * (len(first[0]) + 1) + "|")
     for name, runs in results.items():
         cells = []
-        for figure in figures:
-            values = [run[figure] for run in runs]
-            middle, base = statistics.median(values), statistics.median(run[figure] for run in results[contenders[0]])
-            cells.append(f"{middle:.2f} ({min(values):.2f} to {max(values):.2f}), {middle / base:.2f}x")
-        print(f"| {name} | " + " | ".join(cells) + " |")
+        for figure in first[0]:
+            values, middle = [run[figure] for run in runs], median(runs, figure)
+            spread = f"{min(values):.{digits}f} to {max(values):.{digits}f}"
+            cells.append(f"{middle:.{digits}f} ({spread}), {middle / median(first, figure):.2f}x")
+        print(f"| {name} | " + " | ".join(cells) + " |", flush=True)
+
+
+def contest(description, contenders, measure, rounds=3):
+    """`measure(name)` returns a dict of figures."""
+    options = command_line(description, rounds).parse_args()
+    if options.only:
+        print(json.dumps(measure(options.only)))
+    else:
+        print_table(compete(contenders, options.rounds))

@@ -14,9 +14,10 @@ MODULES = {
 }
 # A module imports from its own row and from those above it.
 ROWS = [
-    {"run", "options", "_shadow", "_notices", "_generators", "_modules", "_ranks"},
+    {"run", "options", "_shadow", "_notices", "_generators", "_modules", "_ranks", "_cut"},
     {"_compat", "compat"},
     {"_count_use", "_ledger", "_metrics", "_objective", "_origins", "_retry", "_samples", "_signals", "_subclasses"},
+    {"_unpad"},
     {"_agreement", "_bypass", "_checkpoint", "_evaluation", "_guard", "_replay", "_weighing"},
     {"_data", "_splitter", "_trained"},
     {"_passes", "_reports"},

@@ -17,6 +17,7 @@ from looptrainer._boundary import Boundary
 from looptrainer._checkpoint import ending
 from looptrainer._checkpoint.lineage import Lineage
 from looptrainer._checkpoint.saver import Saver
+from looptrainer._cut import Cut
 from looptrainer._data.feed import Feed
 from looptrainer._data.place import Placing
 from looptrainer._guard import Guard
@@ -31,8 +32,9 @@ from looptrainer._residents import Residents, check_options
 from looptrainer._retry import Retry
 from looptrainer._samples import Samples
 from looptrainer._signals import Signals
-from looptrainer._splitter import Cut, Splitter
+from looptrainer._splitter import Splitter
 from looptrainer._trained import Trained
+from looptrainer._unpad.unpadder import Unpadder
 from looptrainer._weighing import Weighing
 from looptrainer.run import Run, Window
 
@@ -73,6 +75,7 @@ class Crew:
         self._replay = Replay(trainer, metrics, enabled=self.overrides(*_MAY_REPLAY))
         self.passes = Passes(trainer, run, self.weighing, self._replay, self.trained, own)
         self._splitter = Splitter(trainer, self.weighing, metrics, notices) if options.split_on_oom else None
+        self.unpadder = Unpadder(trainer, notices) if options.unpad else None
         self.saver = saver = Saver(trainer, additions, lineage, self.overrides("_save_checkpoint"))
         agreement = partial(agree, trainer, Ranks(trainer.accelerator), self._signals)
         kept = metrics, residents.history, lineage
@@ -216,10 +219,18 @@ class Crew:
             self.feed.recount(window)
 
     def accumulate(self, window: Window) -> list[torch.Tensor]:
-        attempt = partial(self.passes.accumulate, window, self.ledger)
+        def attempt(split: Cut | None = None) -> list[torch.Tensor]:
+            return self.passes.accumulate(window, self.ledger, self.cut(window, split))
+
         if self._splitter is None:
-            return attempt(Cut.whole(window))
+            return attempt()
         return self._splitter.run(window, [*self._run.model.parameters(), *self.trained.outside], attempt)
+
+    def cut(self, window: Window, split: Cut | None = None) -> Cut:
+        """The pieces to run. Those that a lack of memory has called for (`split`) stand."""
+        if self.unpadder is None:
+            return split or Cut.whole(window)
+        return self.unpadder.as_it_is(split) if split else self.unpadder.cut(window, self.weighing.adds_up)
 
     def abandon(self) -> None:
         self.ledger.book(finite=True)
@@ -245,6 +256,8 @@ class Crew:
         trainer = self._trainer
         if self._splitter:
             self._splitter.forget()
+        if self.unpadder:
+            self.unpadder.forget()
         if self._samples and trainer.state.global_step % trainer.loop_options.sample_steps == 0:
             with self._residents.metrics.diverted():
                 self._samples.write(window.batches[0], trainer._get_output_dir(self._run.trial))

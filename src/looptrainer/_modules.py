@@ -45,3 +45,18 @@ def leaves(value: Any) -> Iterator[Any]:
             yield from leaves(item)
     else:
         yield value
+
+
+class Fingerprint:
+    """Tells whether nested inputs are still the same objects, with none changed in place."""
+
+    def __init__(self, inputs: Any) -> None:
+        self._leaves = list(leaves(inputs))  # held, so that their ids can't be reused
+        self._marks = self._marks_of(self._leaves)
+
+    def matches(self, inputs: Any) -> bool:
+        return self._marks == self._marks_of(list(leaves(inputs)))
+
+    @staticmethod
+    def _marks_of(values: list[Any]) -> list[tuple[int, int]]:
+        return [(id(value), value._version if torch.is_tensor(value) else 0) for value in values]

@@ -6,16 +6,19 @@ logger = logging.getLogger("looptrainer")
 
 
 class Notices:
-    """Logs each distinct warning once, on the main process only."""
+    """Logs each distinct message once, on the main process only."""
 
     def __init__(self, speaks: bool) -> None:
         self._speaks = speaks
         self._said: set[str] = set()
 
-    def warn(self, message: str) -> None:
+    def tell(self, message: str, level: int = logging.INFO) -> None:
         if self._speaks and message not in self._said:
             self._said.add(message)
-            logger.warning(message)
+            logger.log(level, message)
+
+    def warn(self, message: str) -> None:
+        self.tell(message, logging.WARNING)
 
     def corrected(self, fault: str) -> None:
         """Say that this run departs from stock because stock's gradient would be wrong."""

@@ -12,13 +12,13 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from looptrainer import compat
+from looptrainer._cut import Cut
 from looptrainer._ledger import Ledger
 from looptrainer._modules import evaluating
 from looptrainer._objective import HOOKS, Objective, Setting, weighted
 from looptrainer._origins import marking_outputs, origin
 from looptrainer._ranks import Ranks
 from looptrainer._replay import Replay
-from looptrainer._splitter import Cut
 from looptrainer._trained import Trained
 from looptrainer._weighing import Weighing
 from looptrainer.run import Run, Window
@@ -89,7 +89,7 @@ class Passes:
                     break
                 for piece in span:
                     inputs = copy.copy(cut.window.batches[piece])  # a step may pop keys, and be run again
-                    with compat.backward_scaled(self._trainer.accelerator, cut.factors[piece]):
+                    with cut.around(piece), compat.backward_scaled(self._trainer.accelerator, cut.factors[piece]):
                         losses.append(weighted(self._gradients(cut.window, piece, inputs), cut.factors[piece]))
                 ledger.end(index, inputs if cut.window is window else window.batches[index])
         return losses
@@ -108,8 +108,9 @@ class Passes:
             return weighted(loss, setting.weight())
         return self._weighing.own_backward_loss(loss)
 
-    def loss(self, window: Window) -> torch.Tensor:
+    def loss(self, cut: Cut) -> torch.Tensor:
         """The window's loss over all processes, with no gradients and no dropout."""
+        window = cut.window
         trainer, model, count = self._trainer, self._run.model, window.num_items
         if compat.shards_sequences(trainer):
             raise RuntimeError("window_loss() can't be used with context or sequence parallelism.")
@@ -117,11 +118,12 @@ class Passes:
         if self._window is not None and not model.training:  # as training_step would, after an evaluation
             model.train()
         with self.one_pass(window):
-            for batch in window.batches:
-                with self._micro_batch(window, batch, trains=False):
+            for piece, batch in enumerate(window.batches):
+                with cut.around(piece), self._micro_batch(window, batch, trains=False):
                     inputs = trainer._prepare_inputs(copy.copy(batch))
                     with evaluating(model), trainer.compute_loss_context_manager():
-                        parts.append(trainer.compute_loss(model, inputs, **compat.count_keyword(count)).mean())
+                        loss = trainer.compute_loss(model, inputs, **compat.count_keyword(count)).mean()
+                parts.append(weighted(loss, cut.factors[piece]))
         total = torch.stack(parts).sum()
         return self._ranks.mean(total if compat.loss_is_share(trainer, count) else total / len(parts))
 

@@ -10,12 +10,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from looptrainer import compat
 from looptrainer._generators import Generators, draws_undone
 from looptrainer._metrics import Metrics, Tally
-from looptrainer._modules import leaves
+from looptrainer._modules import Fingerprint
 from looptrainer._shadow import shadow
 
 
@@ -23,16 +21,8 @@ class _Prepared:
     """One call of `_prepare_inputs`. Its result stands for as long as its argument is untouched."""
 
     def __init__(self, inputs: Any, prepare: Any) -> None:
-        self._leaves = list(leaves(inputs))  # held, so that their ids can't be reused
-        self._fingerprint = self._fingerprint_of(self._leaves)
+        self.argument = Fingerprint(inputs)
         self.result = prepare(inputs)
-
-    def matches(self, inputs: Any) -> bool:
-        return self._fingerprint == self._fingerprint_of(list(leaves(inputs)))
-
-    @staticmethod
-    def _fingerprint_of(values: list[Any]) -> list[tuple[int, int]]:
-        return [(id(value), value._version if torch.is_tensor(value) else 0) for value in values]
 
 
 @dataclass
@@ -94,7 +84,7 @@ class Replay:
 
         def prepare_once(inputs: Any) -> Any:
             call = next(calls)
-            if call not in record.prepared or not record.prepared[call].matches(inputs):
+            if call not in record.prepared or not record.prepared[call].argument.matches(inputs):
                 record.prepared[call] = _Prepared(inputs, prepare)
             if call < len(draws):
                 draws[call].restore()  # preparing may have drawn numbers the first time

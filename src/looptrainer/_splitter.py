@@ -5,37 +5,18 @@ from __future__ import annotations
 import copy
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
 from looptrainer import compat
+from looptrainer._cut import Cut
 from looptrainer._metrics import Metrics
 from looptrainer._notices import Notices
 from looptrainer._weighing import Weighing, labelled
 from looptrainer.run import Window
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Cut:
-    """A window as it is run.
-
-    Attributes:
-        window: With the pieces as its batches.
-        spans: For each micro-batch of the original, the indices of its pieces.
-        factors: What each piece's loss is multiplied by, beyond its weight in `window`.
-    """
-
-    window: Window
-    spans: Sequence[Sequence[int]]
-    factors: Sequence[float]
-
-    @classmethod
-    def whole(cls, window: Window) -> Cut:
-        return cls(window, [[index] for index in range(len(window.batches))], [1] * len(window.batches))
 
 
 def _rows(batch: Any) -> int:
@@ -65,10 +46,10 @@ class Splitter:
     def forget(self) -> None:
         self._last = None
 
-    def run(self, window: Window, parameters: Sequence[torch.Tensor], attempt: Callable[[Cut], T]) -> T:
-        """`attempt`, with pieces half as large each time that it runs out of memory."""
+    def run(self, window: Window, parameters: Sequence[torch.Tensor], attempt: Callable[[Cut | None], T]) -> T:
+        """`attempt` with no cut, and then with pieces half as large each time that it runs out of memory."""
         rows = [_rows(batch) for batch in window.batches]
-        _, cut, size = self._last if self._last and self._last[0] is window else (None, Cut.whole(window), max(rows))
+        _, cut, size = self._last if self._last and self._last[0] is window else (None, None, max(rows))
         before = [None if parameter.grad is None else parameter.grad.clone() for parameter in parameters]
         while True:
             uncount = compat.counters_noted(self._trainer)

@@ -3,6 +3,29 @@
 This is the only way into `looptrainer._compat`. It is not part of the public API.
 """
 
+from looptrainer._compat.architectures import (
+    Task,
+    adds_noise_by_length,
+    attention_span,
+    batch_dependence,
+    carries_state,
+    configurations,
+    core_model,
+    counts_rows,
+    goes_by_position,
+    padding_token,
+    steady_length,
+    task_of,
+    updates_in_backward,
+)
+from looptrainer._compat.attention import (
+    attention_function,
+    attention_replaced,
+    boundaries,
+    flash_keywords,
+    replaces_attention,
+    variable_length_kernel,
+)
 from looptrainer._compat.callbacks import (
     admit_new_callbacks,
     callback_states,
@@ -57,8 +80,24 @@ from looptrainer._compat.models import (
     tokenizer,
     uncompiled,
 )
-from looptrainer._compat.parallel import backward_scaled, engine_divisor, engine_verdict, shards_sequences, watch_engine
-from looptrainer._compat.peers import counters_noted, load_peer_state, may_detach_outputs, peer_state, refuses_outputs
+from looptrainer._compat.parallel import (
+    backward_scaled,
+    engine_divisor,
+    engine_verdict,
+    shards_sequences,
+    splits_model,
+    watch_engine,
+)
+from looptrainer._compat.peers import (
+    counters_noted,
+    foreign_method,
+    fuses_head,
+    is_sft,
+    load_peer_state,
+    may_detach_outputs,
+    peer_state,
+    refuses_outputs,
+)
 from looptrainer._compat.releases import coverage, installed
 from looptrainer._compat.reporting import (
     count_tokens_after,

@@ -30,6 +30,7 @@ class LoopOptions:
             in a row; "raise" raises at once; "stock" applies it.
         split_on_oom: Run a window that ran out of memory again in smaller pieces. For one process.
         background_save: Write a checkpoint's large files while training goes on.
+        unpad: Skip padding, and logits that have no label, wherever that gives the same gradient.
     """
 
     max_seconds: float | None = None
@@ -45,13 +46,15 @@ class LoopOptions:
     nonfinite: Literal["skip", "raise", "stock"] = "skip"
     split_on_oom: bool = False
     background_save: bool = False
+    unpad: bool = False
 
     def __post_init__(self) -> None:
         for name in ("epoch_length", "max_eval_batches", "sample_steps", "sample_tokens"):
             value = getattr(self, name)
             unset = value is None and name != "sample_tokens"
             self._require(name, unset or (type(value) is int and value > 0), "a whole number above 0")
-        for name in ("eval_on_start", "perplexity", "save_trainable_only", "split_on_oom", "background_save"):
+        switches = ("eval_on_start", "perplexity", "save_trainable_only", "split_on_oom", "background_save", "unpad")
+        for name in switches:
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._require("nonfinite", self.nonfinite in ("skip", "raise", "stock"), "'skip', 'raise' or 'stock'")
         seconds, path, prompts = self.max_seconds, self.eval_csv, self.sample_prompts

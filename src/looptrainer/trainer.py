@@ -179,7 +179,7 @@ class LoopTrainer(Trainer):
     def window_loss(self, run: Run, window: Window) -> torch.Tensor:
         """The window's loss without gradients or dropout. Every process must call it, and gets the same number."""
         self._crew.feed.recount(window)
-        return self._crew.passes.loss(window)
+        return self._crew.passes.loss(self._crew.cut(window))
 
     def backward(self, loss: torch.Tensor, batch: Any = None, *, retain_graph: bool = False) -> torch.Tensor:
         """Backpropagate a micro-batch's mean loss at its weight in the window; return it so weighted.
@@ -294,9 +294,10 @@ class LoopTrainer(Trainer):
             dataloader = compat.first_batches(self, dataloader, self.loop_options.max_eval_batches)
         arguments = dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
         residents, hooks = self._loop_residents, overridden(self, LoopTrainer, *HOOKS)
+        unpadder = self._loop_crew.unpadder if self._loop_crew else None
         with shadow(residents, "evaluating", True), workers_shielded:
             stock_loop = partial(super().evaluation_loop, *arguments)
-            return evaluate_set(self, residents.metrics, hooks, stock_loop, metric_key_prefix)
+            return evaluate_set(self, residents.metrics, hooks, unpadder, stock_loop, metric_key_prefix)
 
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         stock_save, residents = partial(super()._save_checkpoint, model, trial, *args, **kwargs), self._loop_residents

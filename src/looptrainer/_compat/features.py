@@ -82,6 +82,9 @@ class Features:
     resumed_dataloader: bool = _guard("5.25", lambda: hasattr(Trainer, "get_resumed_dataloader"))
     no_past_index: bool = _guard("5.0", lambda: not _has_field(TrainingArguments, "past_index"))
 
+    # Models
+    masks_by_interface: bool = _guard("4.53")
+
     # The end of a run
     neftune: bool = _guard("4.35", lambda: _has_field(TrainingArguments, "neftune_noise_alpha"))
     neftune_functions: bool = _guard("5.2", lambda: hasattr(transformers.trainer, "deactivate_neftune"))

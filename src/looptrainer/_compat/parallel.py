@@ -21,6 +21,15 @@ def shards_sequences(trainer: Any) -> bool:
     return bool(getattr(config, "cp_enabled", False) or getattr(config, "sp_enabled", False))
 
 
+def splits_model(trainer: Any) -> bool:
+    """Whether processes hold parts of the model or of each row, so that a forward pass needs them all."""
+    config = getattr(trainer.accelerator, "parallelism_config", None)
+    by_tensor = getattr(config, "tp_enabled", False) or (getattr(trainer.model, "tp_size", None) or 1) > 1
+    by_loading = getattr(trainer, "is_distributed_loading_by_transformers", False)
+    sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or by_loading
+    return bool(sharded or by_tensor or shards_sequences(trainer))
+
+
 def backward_scaled(accelerator: Any, factor: float) -> AbstractContextManager[None]:
     """Have `accelerator.backward` multiply its loss."""
     if factor == 1:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+_SFT = "trl.trainer.sft_trainer"
 _COUNTERS = ("_step", "_total_train_tokens", "_current_train_step_time")
 _BUFFERS = ("_metrics", "_stored_metrics", "accum_loss_components")  # emptied by each log entry
 _BY_BATCH = ("_step", "_buffered_inputs")  # GRPO's and RLOO's completions, and how far it is through them
@@ -65,3 +67,26 @@ def may_detach_outputs(trainer: Any) -> bool:
 def refuses_outputs(error: Exception) -> bool:
     """Whether this is how GRPO and RLOO answer `return_outputs=True`."""
     return isinstance(error, ValueError) and "does not support returning outputs" in str(error)
+
+
+def _owner(trainer: Any, method: str, known: tuple[str, ...]) -> str | None:
+    if method in vars(trainer):
+        return f"the trainer's own {method}"
+    owners = (cls for cls in type(trainer).__mro__ if method in vars(cls) and not cls.__module__.startswith(known))
+    return next((f"{cls.__name__}.{method}" for cls in owners), None)
+
+
+def foreign_method(trainer: Any, *methods: str) -> str | None:
+    """The first of `methods` with a definition that is not ours, transformers' or that of TRL's SFTTrainer."""
+    known = ("looptrainer.", "transformers.", _SFT, "trl.trainer.base_trainer")
+    return next(filter(None, (_owner(trainer, method, known) for method in methods)), None)
+
+
+def is_sft(trainer: Any) -> bool:
+    """TRL's SFTTrainer counts tokens and takes metrics from the model's outputs, inside its loss."""
+    return any(cls.__module__ == _SFT for cls in type(trainer).__mro__)
+
+
+def fuses_head(trainer: Any) -> bool:
+    """Whether it scores hidden states itself, given `fused_lm_head=True`, and divides by the label count."""
+    return is_sft(trainer) and hasattr(sys.modules[_SFT], "add_fused_lm_head")

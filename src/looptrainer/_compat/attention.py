@@ -1,0 +1,81 @@
+"""Standing in for a model's attention function, through transformers' attention interface."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from looptrainer._compat.features import FEATURES
+from looptrainer._shadow import shadow
+
+_NAME = "looptrainer_per_example"
+
+
+def replaces_attention() -> bool:
+    """Before this, a model builds a mask over the whole row for any attention function that it doesn't know."""
+    return FEATURES.masks_by_interface
+
+
+def _dispatch(module: Any, *args: Any, **kwargs: Any) -> Any:
+    return vars(module.config)[_NAME](module, *args, **kwargs)
+
+
+@functools.cache
+def _functions() -> Any:
+    import_module("transformers").AttentionInterface.register(_NAME, _dispatch)
+    return import_module("transformers.modeling_utils").ALL_ATTENTION_FUNCTIONS
+
+
+@contextmanager
+def attention_replaced(configs: Sequence[Any], attend: Callable[..., Any]) -> Iterator[None]:
+    """Layers call `attend(the name of their own attention, module, query, key, value, mask, ...)`."""
+    _functions()
+    with ExitStack() as stack:
+        for config in configs:
+            # On the configuration, as recomputed activations are made in another thread on a GPU.
+            stack.enter_context(shadow(config, _NAME, functools.partial(attend, config._attn_implementation)))
+            stack.enter_context(shadow(config, "_attn_implementation_internal", _NAME))
+        yield
+
+
+def attention_function(name: str | None, module: Any) -> Any:
+    """What the layer would have called. Each model has an eager one of its own."""
+    if name == "sdpa":
+        return _functions()[name]
+    if name not in ("eager", None):
+        raise RuntimeError(f"{name} can't be run example by example")
+    own = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("transformers."))
+    return sys.modules[own.__module__].eager_attention_forward
+
+
+def flash_keywords(config: Any, lengths: Sequence[int], device: torch.device) -> dict[str, Any]:
+    """What tells FlashAttention where the examples of a flat row begin; nothing for any other attention."""
+    if "flash" not in (config._attn_implementation or ""):
+        return {}
+    bounds, longest = boundaries(lengths, device), max(lengths)
+    return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
+
+
+def boundaries(lengths: Sequence[int], device: torch.device) -> torch.Tensor:
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+@functools.cache
+def variable_length_kernel(device: torch.device) -> Callable[..., Any] | None:
+    """torch's causal attention over examples laid end to end, where it has one that takes a scale."""
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
+        return None
+    try:
+        kernel = import_module("torch.nn.attention.varlen").varlen_attn
+    except ImportError:
+        return None
+    usable = {"scale", "window_size"} <= inspect.signature(kernel).parameters.keys()
+    return functools.partial(kernel, window_size=(-1, 0)) if usable else None

@@ -1,0 +1,1 @@
+"""The unpadded path: the same gradient from fewer tokens."""

@@ -1,0 +1,42 @@
+"""The two ways of making a micro-batch from rows with their padding taken off."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from looptrainer import compat
+from looptrainer._cut import Around
+from looptrainer._unpad.attention import PerExample
+from looptrainer._unpad.rows import Batch, Positions, Row, flat, trimmed
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`kernel` does the attention of a whole flat row, where it can."""
+
+    flat: bool
+    positions: Positions
+    kernel: Callable[..., Any] | None = None
+
+
+class Builder:
+    """Makes pieces for one model."""
+
+    def __init__(self, model: Any, task: compat.Task) -> None:
+        self._model, self._task = model, task
+        self._configs = compat.configurations(model)
+        self.padding = compat.padding_token(model) or 0
+
+    def piece(self, batches: Sequence[Batch], rows: Sequence[Row], layout: Layout) -> tuple[dict[str, Any], Around]:
+        """The model's inputs, and what it must run inside."""
+        no_cache = {"use_cache": False} if self._task == "next token" else {}
+        if not layout.flat:
+            return trimmed(batches, rows, layout.positions, self._task, self.padding) | no_cache, nullcontext
+        inputs = flat(batches, rows, layout.positions) | no_cache
+        if keywords := compat.flash_keywords(self._model.config, list(map(len, rows)), inputs["input_ids"].device):
+            return inputs | keywords, nullcontext
+        return inputs, partial(compat.attention_replaced, self._configs, PerExample(rows, layout.kernel))

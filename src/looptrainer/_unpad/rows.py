@@ -1,0 +1,149 @@
+"""Where the tokens and labels of a window's rows are, and new batches made of just those."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Literal
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from looptrainer import compat
+
+IGNORED = -100
+_BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+
+Batch = Mapping[str, Any]
+# The positions that a new batch gives its tokens: their columns in the padded batch, or 0, 1, 2 in each example.
+Positions = Literal["columns", "restart"]
+
+
+class Inexact(Exception):
+    """Says why a shortcut can't be shown to give the same gradient."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """The columns of one row that matter.
+
+    Attributes:
+        labels: How many terms of the loss it has.
+        blind: It begins with one padding token, from which its first label is predicted.
+    """
+
+    batch: int
+    index: int
+    start: int
+    end: int
+    labels: int = 0
+    blind: bool = False
+
+    def __len__(self) -> int:
+        return self.end - self.start
+
+
+def check_form(batches: Sequence[Any], task: compat.Task) -> None:
+    """Raises unless the batches hold text and its labels, and nothing else."""
+    for batch in batches:
+        if not isinstance(batch, Mapping) or not {"input_ids", "labels"} <= batch.keys():
+            raise Inexact("a batch has no input_ids or no labels")
+        if unknown := sorted((batch.keys() - {*_BY_TOKEN, "labels"}) | (batch.keys() ^ batches[0].keys())):
+            raise Inexact(f"it is not known how to cut a batch's {unknown[0]!r}")
+        shape = batch["input_ids"].shape if torch.is_tensor(batch["input_ids"]) else ()
+        for key, value in batch.items():
+            axes = 1 if key == "labels" and task == "row" else None
+            if len(shape) != 2 or not all(shape) or not torch.is_tensor(value) or value.shape[:axes] != shape[:axes]:
+                raise Inexact(f"a batch's {key!r} is not a tensor with an entry for each {'row' if axes else 'token'}")
+
+
+def _last(flags: torch.Tensor) -> torch.Tensor:
+    """One past each row's last true column."""
+    return (flags * torch.arange(1, flags.shape[1] + 1, device=flags.device)).amax(1)
+
+
+def _measure(batch: Batch, task: compat.Task, model: Any, whole: bool) -> torch.Tensor:
+    """For each row: `Row`'s four measures, then a flag for each of `_FAULTS`."""
+    ids, labels = batch["input_ids"], batch["labels"]
+    mask = batch.get("attention_mask", torch.ones_like(ids))
+    real = mask.ne(0)
+    start, end = ids.shape[1] - _last(real.flip(1)), _last(real)
+    broken = real.sum(1).ne(end - start) | mask.ne(real).any(1)
+    blind = stray = odd_padding = torch.zeros_like(broken)
+    if task == "row":
+        marked = (~blind if compat.counts_rows(model, labels) else labels.ne(IGNORED)).reshape(len(ids), -1)
+        if (padding := compat.padding_token(model)) is not None:  # by which a decoder finds the token to classify
+            odd_padding = (ids.ne(padding) & ~real).any(1)
+    else:
+        marked = labels.ne(IGNORED)
+        if task == "next token":
+            marked[:, 0] = False
+            blind = marked.gather(1, start.clamp(max=ids.shape[1] - 1)[:, None])[:, 0]
+            start, end = start - blind.long(), end if whole else _last(marked)
+        stray = (marked & ~real).any(1)
+    return torch.stack([start, end, marked.sum(1), *(flag.long() for flag in (blind, broken, stray, odd_padding))], 1)
+
+
+_FAULTS = (
+    "a row's attention_mask is not one run of ones",
+    "padding has labels; set them to -100",
+    "the padding is not the model's pad_token_id",
+)
+
+
+def survey(batches: Sequence[Batch], task: compat.Task, model: Any, whole: bool) -> list[Row]:
+    """With one read from the device. Unless `whole`, tokens that no label depends on are left out too."""
+    if "position_ids" in batches[0] and "attention_mask" not in batches[0]:
+        raise Inexact("the rows are packed already")
+    measures = iter(torch.cat([_measure(batch, task, model, whole) for batch in batches]).tolist())
+    rows = []
+    for number, batch in enumerate(batches):
+        for index in range(len(batch["input_ids"])):
+            start, end, labels, blind, *faults = next(measures)
+            if any(faults):
+                raise Inexact(_FAULTS[faults.index(1)])
+            if labels or whole:
+                rows.append(Row(number, index, start, end, labels, bool(blind)))
+    if not any(row.labels for row in rows):
+        raise Inexact("a window has no label")
+    return rows
+
+
+def _parts(batches: Sequence[Batch], rows: Sequence[Row], key: str) -> list[torch.Tensor]:
+    return [batches[row.batch][key][row.index, row.start : row.end] for row in rows]
+
+
+def _positions(rows: Sequence[Row], positions: Positions) -> list[torch.Tensor]:
+    if positions == "columns":
+        return [torch.arange(row.start, row.end) for row in rows]
+    return [(torch.arange(len(row)) - int(row.blind)).clamp(min=0) for row in rows]
+
+
+def flat(batches: Sequence[Batch], rows: Sequence[Row], positions: Positions) -> dict[str, Any]:
+    """One row with the examples end to end."""
+    piece = {key: torch.cat(_parts(batches, rows, key))[None] for key in batches[0] if key != "attention_mask"}
+    if "position_ids" not in piece:
+        piece["position_ids"] = torch.cat(_positions(rows, positions))[None].to(piece["input_ids"].device)
+    # Or an example's first label would be predicted from the example before it.
+    piece["labels"][0, [0, *accumulate(map(len, rows[:-1]))]] = IGNORED
+    return piece
+
+
+def trimmed(
+    batches: Sequence[Batch], rows: Sequence[Row], positions: Positions, task: compat.Task, padding: int
+) -> dict[str, Any]:
+    """The rows padded on the right, to the longest of them."""
+    piece: dict[str, Any] = {}
+    for key in batches[0]:
+        if key == "labels" and task == "row":
+            piece[key] = torch.stack([batches[row.batch][key][row.index] for row in rows])
+        else:
+            fill = {"input_ids": padding, "labels": IGNORED}.get(key, 0)
+            piece[key] = pad_sequence(_parts(batches, rows, key), batch_first=True, padding_value=fill)
+    device = piece["input_ids"].device
+    if "attention_mask" not in piece:
+        piece["attention_mask"] = pad_sequence([torch.ones(len(row)) for row in rows], True).to(device, torch.long)
+    if positions == "columns" and "position_ids" not in piece:
+        piece["position_ids"] = pad_sequence(_positions(rows, positions), batch_first=True).to(device)
+    return piece

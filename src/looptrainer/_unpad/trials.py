@@ -1,0 +1,188 @@
+"""Try each shortcut on the model itself, with a few made-up tokens, before any data takes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import Any, Literal
+
+import torch
+from torch.nn.functional import cross_entropy
+
+from looptrainer import compat
+from looptrainer._cut import Around
+from looptrainer._generators import draws_undone
+from looptrainer._modules import evaluating
+from looptrainer._shadow import shadow
+from looptrainer._unpad.head import Head
+from looptrainer._unpad.layouts import Builder, Layout
+from looptrainer._unpad.rows import IGNORED, Inexact, Positions, Row
+
+# The hardest padding that a window has. "blind" is on the left, with a label on the first token.
+Side = Literal["right", "left", "blind"]
+Place = tuple[int, slice]
+
+_WIDTH, _LENGTHS, _WATCHED = 9, (6, 4, 3), 1
+_SMALL, _HUGE = 2.0**-20, 2.0**40
+
+
+def _distance(got: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((got.double() - expected.double()).norm() / expected.double().norm())
+
+
+class Trials:
+    """None leaves a trace in the model, its gradients or the generators, and none involves another process."""
+
+    def __init__(self, trainer: Any, task: compat.Task, builder: Builder) -> None:
+        self._trainer, self._task, self._builder = trainer, task, builder
+        self._model = compat.core_model(trainer)
+        self._embedding = self._model.get_input_embeddings()
+        self._device = trainer.args.device
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        try:
+            with evaluating(self._trainer.model), draws_undone(self._device), torch.enable_grad():
+                yield
+        except Inexact:
+            raise
+        except Exception as error:  # in a model's own code, so of any kind
+            if compat.is_out_of_memory(error):
+                raise
+            raise Inexact(f"a trial of it failed ({type(error).__name__}: {str(error).strip():.120})") from None
+
+    def _call(self, **inputs: Any) -> Any:
+        with self._trainer.compute_loss_context_manager():
+            return self._trainer.model(**inputs, return_dict=True)
+
+    def _noise(self, *shape: int) -> torch.Tensor:
+        return torch.rand(shape, generator=torch.Generator().manual_seed(0))
+
+    def _tokens(self, *shape: int) -> torch.Tensor:
+        choices = [token for token in range(min(len(self._embedding.weight), 1000)) if token != self._builder.padding]
+        choices = choices[len(choices) // 4 :]  # special tokens come first
+        return torch.tensor(choices)[(self._noise(*shape) * len(choices)).long()].to(self._device)
+
+    # The loss
+
+    def head(self) -> Head:
+        """Raises unless the loss is the mean cross-entropy of each next token, and depends on nothing else."""
+        with self._running():
+            module, ids = self._model.get_output_embeddings(), self._tokens(2, 4)
+            labels = ids.clone()
+            labels[:, 0] = labels[0, 2] = IGNORED
+            given, outputs = self._with_given_logits(module, input_ids=ids, labels=labels)
+            small, huge = outputs.logits[0, -1, :2].tolist()
+            scale = small / _SMALL
+            head = Head(module, given.shape[-1], scale, huge if huge < scale * _HUGE / 2 else None)
+            logits = head.finish(given[:, :-1]).flatten(0, 1)
+            expected = cross_entropy(logits, labels[:, 1:].flatten().to(logits.device))
+            rounded = outputs.loss.element_size() == 2  # some models hand it back in their own precision
+            same = torch.isclose(outputs.loss.float().cpu(), expected.cpu(), rtol=1e-2 if rounded else 1e-5)
+            if outputs.loss.requires_grad or not same or _distance(outputs.logits[:, :-1].flatten(0, 1), logits) > 1e-5:
+                raise Inexact("the model's loss is not just the cross-entropy of each next token")
+            if not compat.model_gets_count(self._trainer, 1):
+                return head
+            count = torch.tensor(1000, device=self._device)
+            counted = self._with_given_logits(module, input_ids=ids, labels=labels, num_items_in_batch=count)[1]
+            return replace(head, uses_count=bool(counted.loss < outputs.loss / 2))
+
+    def _with_given_logits(self, module: Any, **inputs: Any) -> tuple[torch.Tensor, Any]:
+        """Put known numbers in place of the head's output, to see what the model makes of them."""
+        project, given = module.forward, []
+
+        def stand_in(hidden: torch.Tensor) -> torch.Tensor:
+            real = project(hidden)
+            values = (self._noise(*real.shape) * 16 - 8).to(real.device)
+            values[0, -1, :2] = torch.tensor([_SMALL, _HUGE])  # where nothing is predicted
+            given.append(values)
+            return values.clone()
+
+        with shadow(module, "forward", stand_in):
+            outputs = self._call(**inputs)
+        if len(given) != 1 or given[0].shape[:-1] != inputs["labels"].shape or given[0].shape != outputs.logits.shape:
+            raise Inexact("the model's logits don't come from one call of its output layer")
+        return given[0], outputs
+
+    # The layouts
+
+    def layout(self, flat: bool, side: Side, longest: int) -> Layout:
+        """The way of laying out rows that gives the padded batch's logits. Raises if none does."""
+        batch, rows = self._sample(side, longest)
+        with self._running():
+            places = [(row.index, slice(row.start, row.end)) for row in rows]
+            expected = self._logits(batch, nullcontext, places, rows, "the model's output depends on padding")
+        found, faults = {}, []
+        for layout in self._candidates(flat, side):
+            try:
+                with self._running():
+                    found[layout] = _distance(self._laid_out(batch, rows, layout), expected)
+            except Inexact as fault:
+                faults.append(fault)
+        exact = [layout for layout, distance in found.items() if distance <= self._tolerance()]
+        if not exact:
+            raise Inexact("it changes the model's output") if found else faults[0]
+        # The first, unless a later one is nearer by more than rounding could make it.
+        return next(layout for layout in exact if found[layout] <= 3 * min(found.values()) + 1e-6)
+
+    def _candidates(self, flat: bool, side: Side) -> list[Layout]:
+        rules: Sequence[Positions] = ("restart",) if side == "right" else ("columns", "restart")
+        kernel = compat.variable_length_kernel(self._device) if flat else None
+        return [Layout(flat, rule, each) for each in ([kernel, None] if kernel else [None]) for rule in rules]
+
+    def _tolerance(self) -> float:
+        halves = (parameter.element_size() < 4 for parameter in self._model.parameters())
+        if self._trainer.args.bf16 or self._trainer.args.fp16 or any(halves):
+            return 5e-2
+        return 1e-4 if self._device.type == "cpu" else 5e-3  # a GPU may multiply in TF32
+
+    def _sample(self, side: Side, longest: int) -> tuple[dict[str, torch.Tensor], list[Row]]:
+        ids = self._tokens(len(_LENGTHS), _WIDTH)
+        mask, rows = torch.zeros_like(ids), []
+        for index, length in enumerate(min(length, longest) for length in _LENGTHS):
+            start = 0 if side == "right" or not index else _WIDTH - length
+            blind = side == "blind" and start > 0
+            mask[index, start : start + length] = 1
+            rows.append(Row(0, index, start - blind, start + length, blind=blind))
+        ids = ids.masked_fill(mask == 0, self._builder.padding)
+        return {"input_ids": ids, "attention_mask": mask, "labels": ids}, rows
+
+    def _laid_out(self, batch: dict[str, torch.Tensor], rows: list[Row], layout: Layout) -> torch.Tensor:
+        inputs, around = self._builder.piece([batch], rows, layout)
+        ends = accumulate(map(len, rows))
+        places = [
+            (0, slice(end - len(row), end)) if layout.flat else (row.index, slice(0, len(row)))
+            for row, end in zip(rows, ends, strict=True)
+        ]
+        leak = "the model mixes neighbouring tokens" if layout.flat else "the model's output depends on padding"
+        return self._logits(inputs, around, places, rows, leak)
+
+    def _logits(self, inputs: Any, around: Around, places: list[Place], rows: list[Row], leak: str) -> torch.Tensor:
+        """Those of the rows. Raises `leak` if one row's depend, however little, on a token that they shouldn't.
+
+        That is told by the gradient, which is exactly zero or not. A comparison would let a faint leak pass.
+        """
+        embedded: list[torch.Tensor] = []
+        inputs = {key: value for key, value in inputs.items() if key != "labels"}
+        with around(), shadow(self._embedding, "forward", partial(self._embed, self._embedding.forward, embedded)):
+            logits = self._call(**inputs).logits.float()
+            index, columns = places[_WATCHED]
+            # A causal model must not see ahead either, as the tokens after the last label are dropped.
+            own = index, slice(columns.start + rows[_WATCHED].blind, columns.stop - (self._task == "next token"))
+            watched = logits[index] if self._task == "row" else logits[own]
+            (gradient,) = torch.autograd.grad(watched, embedded[0], self._noise(*watched.shape).to(watched.device))
+        reached = gradient.ne(0).any(-1).reshape(inputs["input_ids"].shape)
+        if not reached[own].any():
+            raise Inexact("a trial of it showed no gradient")
+        reached[own] = False
+        if reached.any():
+            raise Inexact(leak)
+        return logits.detach() if self._task == "row" else torch.cat([logits.detach()[place] for place in places])
+
+    @staticmethod
+    def _embed(embed: Callable[..., Any], embedded: list[torch.Tensor], *args: Any, **kwargs: Any) -> torch.Tensor:
+        embedded.append(embed(*args, **kwargs).detach().requires_grad_())
+        return embedded[-1].clone()

@@ -1,0 +1,200 @@
+"""Run a window in pieces without its padding, for the same gradient."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any
+
+from looptrainer import compat
+from looptrainer._cut import Around, Cut
+from looptrainer._modules import Fingerprint
+from looptrainer._notices import Notices
+from looptrainer._ranks import Ranks
+from looptrainer._unpad.grouping import Group, by_length, divided, packed
+from looptrainer._unpad.layouts import Layout
+from looptrainer._unpad.rows import Batch, Inexact, Row, check_form, survey
+from looptrainer._unpad.shortcuts import Shortcuts, trainer_obstacle
+from looptrainer.run import Window
+
+# Tokens times the hidden size. A CPU gains nothing from larger pieces, whose activations leave its cache.
+_CPU_PIECE, _FEWEST_TOKENS = 2**19, 256
+# The same, of the padding that costs as much as one more piece.
+_PIECE_COST = {"cpu": 2**16, "other": 2**21}
+
+
+@dataclass
+class _Grouping:
+    """`weights` has, for each micro-batch, the weight of one of its labels; `None` if the loss weighs them."""
+
+    groups: list[Group]
+    layouts: dict[bool, Layout]
+    weights: list[float] | None
+
+
+class Unpadder:
+    """Takes, for each window, the shortest way that is exact, and says once which that is."""
+
+    def __init__(self, trainer: Any, notices: Notices) -> None:
+        self._trainer, self._notices, self._ranks = trainer, notices, Ranks(trainer.accelerator)
+        self._obstacle = trainer_obstacle(trainer)
+        self._made: list[tuple[Fingerprint, list[Group], Cut]] = []
+
+    def forget(self) -> None:
+        """At the end of a step."""
+        self._made = []
+
+    @cached_property
+    def _found(self) -> Shortcuts | str:
+        try:
+            return self._obstacle or Shortcuts(self._trainer)
+        except Inexact as fault:
+            return str(fault)
+
+    def _shortcuts(self, batches: Sequence[Any]) -> Shortcuts | None:
+        try:
+            if isinstance(self._found, str):
+                raise Inexact(self._found)
+            check_form(batches, self._found.task)
+        except Inexact as fault:
+            self._notices.warn(f"unpad=True takes the plain path, as {fault}.")
+            return None
+        return self._found
+
+    # Training
+
+    def cut(self, window: Window, adds_up: Callable[[Window], bool]) -> Cut:
+        """Every process must call it, and gets as many pieces as the others.
+
+        `adds_up` tells whether the losses of a window's batches are divided by its label count.
+        """
+        shortcuts, grouping, length = self._shortcuts(window.batches), None, len(window.batches)
+        if shortcuts is not None:
+            try:
+                grouping = self._grouping(shortcuts, window, adds_up)
+            except Inexact as fault:
+                self._keeps_padding(shortcuts, str(fault))
+        own = (len(grouping.groups), sum(len(g.rows) for g in grouping.groups)) if grouping else (length, length)
+        fewest, most = zip(*self._ranks.collect(own), strict=True)
+        if shortcuts is None or grouping is None or max(fewest) > min(most):
+            return self.as_it_is(Cut.whole(window))
+        groups = divided(grouping.groups, max(fewest))
+        # A replay knows a micro-batch by its identity.
+        for fingerprint, earlier, cut in self._made:
+            if earlier == groups and cut.window.num_items is window.num_items and fingerprint.matches(window.batches):
+                return cut
+        cut = self._pieces(shortcuts, window, replace(grouping, groups=groups))
+        self._made.append((Fingerprint(window.batches), groups, cut))
+        return cut
+
+    def as_it_is(self, cut: Cut) -> Cut:
+        """The same pieces, with logits only where there is a label."""
+        shortcuts = self._shortcuts(cut.window.batches)
+        return cut if shortcuts is None else replace(cut, arounds=[shortcuts.sparing_logits] * len(cut.factors))
+
+    def _rows(self, shortcuts: Shortcuts, batches: Sequence[Batch]) -> list[Row]:
+        widest = max(batch["input_ids"].shape[1] for batch in batches)
+        if widest > shortcuts.steady or ("position_ids" in batches[0] and compat.goes_by_position(shortcuts.model)):
+            raise Inexact(f"the model's attention changes with a batch's width beyond {shortcuts.steady} tokens")
+        return survey(batches, shortcuts.task, shortcuts.model, whole=shortcuts.is_sft)
+
+    def _grouping(self, shortcuts: Shortcuts, window: Window, adds_up: Callable[[Window], bool]) -> _Grouping:
+        rows = self._rows(shortcuts, window.batches)
+        layouts = self._layouts(shortcuts, rows)
+        weights = None if self._loss_adds_up(shortcuts, window, rows, adds_up) else self._weights(window, rows)
+        # A piece's loss is one mean, so its labels must weigh the same.
+        pools: dict[tuple[float, bool], list[Row]] = defaultdict(list)
+        for row in rows:
+            if weights is None or row.labels:
+                pools[weights[row.batch] if weights else 1, True in layouts and len(row) <= shortcuts.span].append(row)
+        budget, slack = self._sizes(shortcuts, window, rows)
+        groups = [
+            group
+            for (_, flat), pool in pools.items()
+            for group in (packed(pool, budget) if flat else by_length(pool, budget, slack))
+        ]
+        return _Grouping(groups, layouts, weights)
+
+    def _layouts(self, shortcuts: Shortcuts, rows: Sequence[Row]) -> dict[bool, Layout]:
+        """By whether they are flat."""
+        layouts, logits = {}, ", and computes logits only where there is a label" * shortcuts.spares_logits
+        try:
+            layouts[True] = shortcuts.layout(True, rows)
+        except Inexact as fault:
+            layouts[False] = shortcuts.layout(False, rows)
+            self._notices.warn(f"unpad=True sorts and trims rows{logits}. It can't lay them end to end, as {fault}.")
+            return layouts
+        self._notices.tell(f"unpad=True lays rows end to end{logits}, as trials on the model showed that to be exact.")
+        if any(len(row) > shortcuts.span for row in rows):
+            layouts[False] = shortcuts.layout(False, rows)
+            self._notices.tell(f"unpad=True sorts and trims rows longer than the sliding window ({shortcuts.span}).")
+        return layouts
+
+    def _loss_adds_up(
+        self, shortcuts: Shortcuts, window: Window, rows: Sequence[Row], adds_up: Callable[[Window], bool]
+    ) -> bool:
+        if window.num_items is None or shortcuts.fuses_head:
+            return window.num_items is not None
+        # The model may be run to find out, so it is given little.
+        shortest = min((row for row in rows if row.labels), key=len)
+        sample, _ = shortcuts.builder.piece(window.batches, [shortest], Layout(False, "restart"))
+        return adds_up(Window([sample, sample], window.num_items))
+
+    @staticmethod
+    def _weights(window: Window, rows: Sequence[Row]) -> list[float]:
+        counts: Counter[int] = Counter()
+        for row in rows:
+            counts[row.batch] += row.labels
+        if not all(counts[index] for index in range(len(window.batches))):
+            raise Inexact("a micro-batch has no label")
+        return [1 / (counts[index] * len(window.batches)) for index in range(len(window.batches))]
+
+    def _sizes(self, shortcuts: Shortcuts, window: Window, rows: Sequence[Row]) -> tuple[int, int]:
+        """The most tokens in a piece, and the most padding. No piece is larger than the largest micro-batch."""
+        hidden, on_cpu = shortcuts.model.get_input_embeddings().weight.shape[1], self._trainer.args.device.type == "cpu"
+        budget = min(max(batch["input_ids"].numel() for batch in window.batches), shortcuts.steady)
+        if on_cpu:
+            budget = min(budget, max(_CPU_PIECE // hidden, _FEWEST_TOKENS, *map(len, rows)))
+        return budget, _PIECE_COST["cpu" if on_cpu else "other"] // hidden
+
+    def _pieces(self, shortcuts: Shortcuts, window: Window, grouping: _Grouping) -> Cut:
+        groups, weights, length = grouping.groups, grouping.weights, len(window.batches)
+        built = [shortcuts.builder.piece(window.batches, each.rows, grouping.layouts[each.flat]) for each in groups]
+        # The loop gives pieces whose losses are means 1 / len(groups) each.
+        factors = [
+            sum(weights[row.batch] * row.labels for row in g.rows) * len(groups) if weights else 1 for g in groups
+        ]
+        # Rounded down, so that the last piece, on which processes exchange gradients, is in the last turn.
+        spans = [range(*ends) for ends in pairwise(turn * len(groups) // length for turn in range(length + 1))]
+        arounds = [partial(_both, shortcuts.sparing_logits, around) for _, around in built]
+        return Cut(Window([inputs for inputs, _ in built], window.num_items), spans, factors, arounds)
+
+    def _keeps_padding(self, shortcuts: Shortcuts, reason: str) -> None:
+        still = " It still computes logits only where there is a label." * shortcuts.spares_logits
+        self._notices.warn(f"unpad=True leaves the padding in, as {reason}.{still}")
+
+    # Evaluation
+
+    def for_loss(self, batch: Any) -> tuple[Any, Around]:
+        """One batch with the same mean loss. It stays one, so all processes run as many."""
+        shortcuts = self._shortcuts([batch])
+        if shortcuts is None:
+            return batch, nullcontext
+        try:
+            rows = self._rows(shortcuts, [batch])
+            if max(map(len, rows)) <= shortcuts.span and sum(map(len, rows)) <= shortcuts.steady:
+                inputs, around = shortcuts.builder.piece([batch], rows, shortcuts.layout(True, rows))
+                return inputs, partial(_both, shortcuts.sparing_logits, around)
+        except Inexact:
+            pass
+        return batch, shortcuts.sparing_logits
+
+
+@contextmanager
+def _both(first: Around, second: Around) -> Iterator[None]:
+    with first(), second():
+        yield
