@@ -2,6 +2,7 @@
 
 import json
 import random
+import statistics
 import sys
 import tempfile
 import time
@@ -79,13 +80,16 @@ def floor(model, rows):
     labels = sum(label != -100 for row in rows for label in row["labels"][1:])
     # A frozen weight takes one product forward and one backward, and a trained one a third.
     work = sum(weight.numel() * tokens * (6 if weight.requires_grad else 4) for weight in body)
-    weight, rates = max(body, key=torch.numel).detach(), []
-    for count in (256, 512, 1024, 8192) * 5:
-        inputs, began = weight.new_ones(count, weight.shape[1]), clock()
-        for _ in range(3):
+    weight = max(body, key=torch.numel).detach()
+
+    def rate(inputs):
+        began = clock()
+        for _ in range(4):
             inputs @ weight.T
-        rates.append(6 * count * weight.numel() / (clock() - began))
-    return (work + 4 * head.numel() * labels) / max(rates)
+        return 8 * len(inputs) * weight.numel() / (clock() - began)
+
+    trials = (torch.randn(count, weight.shape[1]).to(weight) for count in (256, 1024, 4096))
+    return (work + 4 * head.numel() * labels) / max(statistics.median(map(rate, [each] * 7)) for each in trials)
 
 
 def measure(options):
@@ -110,7 +114,7 @@ def measure(options):
             learning_rate=5e-4,
             bf16=CUDA,
             use_cpu=not CUDA,
-            gradient_checkpointing=False,  # TRL's default would slow it down
+            activation_checkpointing=False,  # TRL's default would slow it down
             save_strategy="no",
             report_to=[],
             disable_tqdm=True,
@@ -143,7 +147,7 @@ def main():
     results = {}
     for workload in options.workload:
         results[workload] = runs = compete(CONTENDERS, options.rounds, "--workload", workload)
-        least = min(run.pop("floor") for each in runs.values() for run in each)
+        least = statistics.median([run.pop("floor") for each in runs.values() for run in each])
         print(f"\n{workload}, {options.model}, {device}\n")
         print_table(runs, digits=3)
         print(f"\nThe floor is {least:.1f} s, {least / median(runs['unpad'], 'seconds'):.0%} of unpad's time.")

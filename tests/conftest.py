@@ -27,6 +27,12 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
+@pytest.fixture
+def _small_pieces(monkeypatch):
+    """For a tiny model padding is cheaper than another piece, so unpad=True would regroup little."""
+    monkeypatch.setattr("looptrainer._unpad.unpadder._PIECE_COST", {"cpu": 64, "other": 64})
+
+
 @pytest.fixture(autouse=True)
 def _scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

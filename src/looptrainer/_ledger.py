@@ -12,6 +12,7 @@ import torch
 from looptrainer import compat
 from looptrainer._notices import Notices
 from looptrainer._ranks import Ranks
+from looptrainer._throughput import Throughput
 from looptrainer.run import Window
 
 
@@ -38,6 +39,7 @@ class Ledger:
         self.grad_norm: Any = None
         self.rate: float | None = None
         self.start_time, self._start = time.time(), trainer.state.global_step
+        self.throughput = Throughput(trainer, self.start_time)
         # Under upstream's name, because subclasses' logging reads it and zeroes it in place.
         trainer._tr_loss = torch.zeros((), dtype=torch.get_default_dtype(), device=trainer.args.device)
 
@@ -49,6 +51,7 @@ class Ledger:
             "last_logged": trainer._globalstep_last_logged,
             "first_step": self._first,
             "left_out": [self._unlogged, self._left_out],
+            "tokens": self.throughput.state(),
             "last_update": [None if norm is None else float(norm), None if self.rate is None else float(self.rate)],
         }
 
@@ -57,6 +60,7 @@ class Ledger:
         trainer._tr_loss, trainer._total_loss_scalar = state["running"].to(trainer.args.device), state["total"]
         trainer._globalstep_last_logged, self._first_step = state["last_logged"], state["first_step"]
         (self._unlogged, self._left_out), (self.grad_norm, self.rate) = state["left_out"], state["last_update"]
+        self.throughput.load(state.get("tokens", (0, 0)))
 
     @property
     def _first(self) -> int:
@@ -139,6 +143,7 @@ class Ledger:
         untouched = (parts for total, version, parts in self._sums if total is loss and total._version == version)
         device = self._trainer._tr_loss.device
         self._parts = [part.detach().to(device).reshape(()) for part in next(untouched, [torch.as_tensor(loss)])]
+        self.throughput.count(self._batches[: self._ended])
         self._batches, self._sums = [], []
 
     @property

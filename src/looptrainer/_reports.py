@@ -71,8 +71,9 @@ class Reports:
         ):
             compat.log_evaluate_save(trainer, self._run, ledger.grad_norm, ledger.rate, ledger.start_time)
 
-    def counts(self) -> dict[str, int]:
-        return {"skipped_updates": self._guard.skipped} if self._guard.skipped else {}
+    def counts(self) -> dict[str, float]:
+        skipped = {"skipped_updates": self._guard.skipped} if self._guard.skipped else {}
+        return {**skipped, **self._ledger.throughput.figures()}
 
     def save_now(self) -> None:
         """Ahead of an evaluation that is due, which stays due: in this run, or in the one that resumes it."""

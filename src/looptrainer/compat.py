@@ -45,7 +45,7 @@ from looptrainer._compat.data import (
     without_first_batches,
 )
 from looptrainer._compat.ending import conclude, finish_push, remove_neftune
-from looptrainer._compat.evaluation_data import first_batches, real_rows
+from looptrainer._compat.evaluation_data import counted_as, first_batches, real_rows
 from looptrainer._compat.features import FEATURES
 from looptrainer._compat.handover import (
     Handover,
@@ -102,6 +102,7 @@ from looptrainer._compat.releases import coverage, installed
 from looptrainer._compat.reporting import (
     count_tokens_after,
     count_tokens_before,
+    counted_input,
     evaluate,
     evaluate_on_start,
     evaluates_on_start,

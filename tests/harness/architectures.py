@@ -23,8 +23,9 @@ KINDS = {
 }
 _SMALL = {
     64: "vocab_size vocab_size_per_layer_input n_positions max_position_embeddings",
-    32: "hidden_size n_embd d_model dim embedding_size word_embed_proj_dim intermediate_size ffn_dim n_inner hidden_dim "
-    "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size lru_width pooler_hidden_size",
+    32: "hidden_size n_embd d_model dim embedding_size word_embed_proj_dim intermediate_size ffn_dim n_inner "
+    "hidden_dim moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size lru_width "
+    "pooler_hidden_size",
     16: "kv_lora_rank q_lora_rank",
     8: "head_dim qk_rope_head_dim qk_nope_head_dim v_head_dim rotary_dim",
     4: "num_attention_heads n_head n_heads num_heads num_experts num_local_experts n_routed_experts",
@@ -67,6 +68,9 @@ def tiny(model_type, kind="causal", attention=None, **settings):
     model = build(config)
     for parameter in model.parameters():  # so that a bias or a gate that starts at zero hides nothing
         parameter.data += 0.05 * torch.randn_like(parameter)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
     return model
 
 
@@ -88,9 +92,10 @@ def padded(side):
             padding = [fill] * (width - len(values))
             return padding + values if side == "left" else values + padding
 
-        labels = [pad(row["labels"], -100) if isinstance(row["labels"], list) else row["labels"] for row in rows]
+        labels = [row["labels"] for row in rows]
+        labels = [torch.as_tensor(pad(each, -100) if isinstance(each, list) else each) for each in labels]
         ids = torch.tensor([pad(row["input_ids"], 0) for row in rows])
-        return {"input_ids": ids, "attention_mask": ids.ne(0).long(), "labels": torch.tensor(labels)}
+        return {"input_ids": ids, "attention_mask": ids.ne(0).long(), "labels": torch.stack(labels)}
 
     return collate
 
@@ -119,8 +124,8 @@ def path_of(said):
 def one_update(base, model, rows, side="right", **options):
     """With a rate of 1, the change in the weights is the gradient. Returns that, and the loss."""
     model, settings = copy.deepcopy(model), {**DEFAULTS, **PLAIN_SGD, "learning_rate": 1.0, "max_steps": 1}
-    args = stock.arguments(**{**settings, "gradient_accumulation_steps": 4, **options})
     with isolated():
+        args = stock.arguments(**{**settings, "gradient_accumulation_steps": 4, **options})
         trainer = in_order(base)(model=model, args=args, train_dataset=rows, data_collator=padded(side))
         before = flat(model)
         loss = trainer.train().training_loss

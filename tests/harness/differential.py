@@ -19,6 +19,7 @@ from tests.harness import stock
 from tests.harness.case import isolated
 
 OUR_FILES = re.compile(r"looptrainer_(manifest\.json|state(_\d+)?\.safetensors)")
+OUR_FIGURES = ("real_tokens_per_second", "padding_share")
 TIMINGS = re.compile(r"runtime|per_second|preparation_time|step_time|_mem_")
 
 
@@ -32,7 +33,8 @@ def comparable(value):
     if isinstance(value, np.ndarray):
         return value.tolist()
     if isinstance(value, dict):
-        return {key: "timing" if TIMINGS.search(str(key)) else comparable(item) for key, item in value.items()}
+        kept = {key: item for key, item in value.items() if key not in OUR_FIGURES}
+        return {key: "timing" if TIMINGS.search(str(key)) else comparable(item) for key, item in kept.items()}
     if isinstance(value, (list, tuple)):
         return [comparable(item) for item in value]
     return "nan" if isinstance(value, float) and value != value else value
@@ -83,6 +85,7 @@ def recorded_bars():
             calls.append(("update", n))
 
         def write(self, text):
+            text = re.sub(rf", '({'|'.join(OUR_FIGURES)})': [^,}}]+", "", text)
             calls.append(("write", re.sub(r"(runtime|per_second|preparation_time)': [^,}]+", r"\1", text)))
 
         def close(self):

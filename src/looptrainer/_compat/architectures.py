@@ -34,12 +34,19 @@ def task_of(trainer: Any) -> Task | None:
     """What the model's loss is a mean over, if it is one of transformers' own and that is known."""
     model = core_model(trainer)
     own = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
-    if not own.__module__.startswith("transformers.") or model.config.is_encoder_decoder:
+    if not own.__module__.startswith("transformers.") or model.config.is_encoder_decoder or not _embeds_tokens(model):
         return None
     if predicts_next_token(trainer):
         return "next token"
     named = (task for ending, task in _TASKS.items() if own.__name__.endswith(ending))
     return None if "_loss_function" in vars(model) else next(named, None)
+
+
+def _embeds_tokens(model: Any) -> bool:
+    try:
+        return torch.is_tensor(getattr(model.get_input_embeddings(), "weight", None))
+    except NotImplementedError:
+        return False
 
 
 def configurations(model: Any) -> list[Any]:

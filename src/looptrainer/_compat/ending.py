@@ -13,7 +13,7 @@ from looptrainer._compat.handover import Handover
 
 
 def conclude(
-    trainer: Any, handover: Handover, start_time: float, steps: int | None, more: dict[str, int]
+    trainer: Any, handover: Handover, start_time: float, steps: int | None, more: dict[str, float]
 ) -> TrainOutput:
     """Log the run's totals, `more` among them, and load the best model, in this release's order.
 

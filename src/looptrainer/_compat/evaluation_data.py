@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from transformers.trainer_utils import has_length
+
+from looptrainer._shadow import shadow
 
 
 def real_rows(trainer: Any, rows: int) -> int:
@@ -55,3 +58,11 @@ def first_batches(trainer: Any, dataloader: Any, count: int | None) -> Any:
     size = getattr(dataloader, "total_batch_size", None) or dataloader.batch_size or trainer.args.eval_batch_size
     cut.dataset = range(count * size)
     return cut
+
+
+def counted_as(trainer: Any, batch: Any) -> AbstractContextManager[None]:
+    """Have `prediction_step` divide by the label count of `batch`, whichever inputs it is given. From 4.57."""
+    count = getattr(trainer, "_get_num_items_in_batch", None)
+    if count is None:
+        return nullcontext()
+    return shadow(trainer, "_get_num_items_in_batch", lambda _, device: count([batch], device))

@@ -39,6 +39,13 @@ def count_tokens_before(trainer: Any, inputs: Any, warn: Callable[[str], None]) 
     trainer.state.num_input_tokens_seen += int(trainer.accelerator.gather(count).sum())
 
 
+def counted_input(trainer: Any) -> str | None:
+    """The key of the tokens in a batch, if the arguments ask for any count of them."""
+    names = ("include_num_input_tokens_seen", "include_tokens_per_second")  # from 4.36, and from 4.34 to 4.57
+    asked = any(getattr(trainer.args, name, False) not in (False, None, "no") for name in names)
+    return getattr(trainer.model, "main_input_name", "input_ids") if asked else None
+
+
 def tokens_seen(state: Any) -> dict[str, int]:
     return {"num_input_tokens_seen": state.num_input_tokens_seen} if FEATURES.token_count else {}
 

@@ -49,6 +49,7 @@ def evaluate_set(
             if perplexity:
                 stack.enter_context(perplexity.measuring(model, inputs, tally.scale))
             if unpadder and prediction_loss_only:
+                stack.enter_context(compat.counted_as(trainer, inputs))
                 inputs, around = unpadder.for_loss(inputs)
                 stack.enter_context(around())
             stack.callback(setattr, tally, "scale", 1.0)

@@ -83,8 +83,8 @@ def summed_loss(head: Head, project: Callable[..., Any], hidden: torch.Tensor, t
     total = torch.stack(losses).sum()
     if not trains:
         return total
-    result: torch.Tensor = _WithGradients.apply(total, [torch.cat(by_position), *by_parameter], hidden, *parameters)
-    return result
+    attach: Callable[..., torch.Tensor] = _WithGradients.apply
+    return attach(total, [torch.cat(by_position), *by_parameter], hidden, *parameters)
 
 
 def _labelled(labels: Any) -> tuple[tuple[torch.Tensor, ...], torch.Tensor] | None:

@@ -33,7 +33,7 @@ class Builder:
 
     def piece(self, batches: Sequence[Batch], rows: Sequence[Row], layout: Layout) -> tuple[dict[str, Any], Around]:
         """The model's inputs, and what it must run inside."""
-        no_cache = {"use_cache": False} if self._task == "next token" else {}
+        no_cache: dict[str, Any] = {"use_cache": False} if self._task == "next token" else {}
         if not layout.flat:
             return trimmed(batches, rows, layout.positions, self._task, self.padding) | no_cache, nullcontext
         inputs = flat(batches, rows, layout.positions) | no_cache

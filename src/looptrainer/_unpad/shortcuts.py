@@ -35,6 +35,7 @@ class Shortcuts:
     """Construction raises `Inexact` if there is none. Each layout is tried when a window first needs it.
 
     Attributes:
+        head: For a causal LM.
         span: The longest example that may lie in a flat row.
         steady: The widest batch whose rows may be regrouped.
     """
@@ -44,9 +45,7 @@ class Shortcuts:
         self.model = model = compat.core_model(trainer)
         task = compat.task_of(trainer)
         if task is None:
-            raise Inexact(
-                f"{type(model).__name__} is not one of transformers' own causal LMs, masked LMs or classifiers"
-            )
+            raise Inexact(f"{type(model).__name__} is not a causal LM, masked LM or classifier whose loss is known")
         if compat.updates_in_backward(model):
             raise Inexact("a hook on the parameters acts in each backward pass")
         if reason := compat.batch_dependence(trainer):
@@ -54,19 +53,19 @@ class Shortcuts:
         self.task: compat.Task = task
         self.builder = Builder(model, task)
         self._trials = Trials(trainer, task, self.builder)
-        self._head = self._trials.head() if task == "next token" else None
+        self.head = self._trials.head() if task == "next token" else None
         self._layouts: dict[tuple[bool, Side], Layout | str] = {}
         self.is_sft, self.fuses_head = compat.is_sft(trainer), compat.fuses_head(trainer)
         self.span, self.steady = compat.attention_span(model), compat.steady_length(model)
 
     @property
     def spares_logits(self) -> bool:
-        return self._head is not None and (self.fuses_head or not self.is_sft)
+        return self.head is not None and (self.fuses_head or not self.is_sft)
 
     def sparing_logits(self) -> AbstractContextManager[None]:
-        if self._head is None or not self.spares_logits:
+        if self.head is None or not self.spares_logits:
             return nullcontext()
-        return labelled_states(self.model) if self.fuses_head else labelled_loss(self.model, self._head)
+        return labelled_states(self.model) if self.fuses_head else labelled_loss(self.model, self.head)
 
     def layout(self, flat: bool, rows: Sequence[Row]) -> Layout:
         """Raises `Inexact` if these rows can't be laid out so."""

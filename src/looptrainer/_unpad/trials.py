@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -19,14 +20,14 @@ from looptrainer._modules import evaluating
 from looptrainer._shadow import shadow
 from looptrainer._unpad.head import Head
 from looptrainer._unpad.layouts import Builder, Layout
-from looptrainer._unpad.rows import IGNORED, Inexact, Positions, Row
+from looptrainer._unpad.rows import IGNORED, Batch, Inexact, Positions, Row
 
 # The hardest padding that a window has. "blind" is on the left, with a label on the first token.
 Side = Literal["right", "left", "blind"]
 Place = tuple[int, slice]
 
 _WIDTH, _LENGTHS, _WATCHED = 9, (6, 4, 3), 1
-_SMALL, _HUGE = 2.0**-20, 2.0**40
+_SMALL, _HUGE, _COUNT = 2.0**-20, 2.0**40, 1000
 
 
 def _distance(got: torch.Tensor, expected: torch.Tensor) -> float:
@@ -74,21 +75,20 @@ class Trials:
             module, ids = self._model.get_output_embeddings(), self._tokens(2, 4)
             labels = ids.clone()
             labels[:, 0] = labels[0, 2] = IGNORED
-            given, outputs = self._with_given_logits(module, input_ids=ids, labels=labels)
+            count = torch.tensor(_COUNT, device=self._device)
+            counted = {"num_items_in_batch": count} if compat.model_gets_count(self._trainer, count) else {}
+            given, outputs = self._with_given_logits(module, input_ids=ids, labels=labels, **counted)
             small, huge = outputs.logits[0, -1, :2].tolist()
             scale = small / _SMALL
             head = Head(module, given.shape[-1], scale, huge if huge < scale * _HUGE / 2 else None)
-            logits = head.finish(given[:, :-1]).flatten(0, 1)
-            expected = cross_entropy(logits, labels[:, 1:].flatten().to(logits.device))
-            rounded = outputs.loss.element_size() == 2  # some models hand it back in their own precision
-            same = torch.isclose(outputs.loss.float().cpu(), expected.cpu(), rtol=1e-2 if rounded else 1e-5)
-            if outputs.loss.requires_grad or not same or _distance(outputs.logits[:, :-1].flatten(0, 1), logits) > 1e-5:
-                raise Inexact("the model's loss is not just the cross-entropy of each next token")
-            if not compat.model_gets_count(self._trainer, 1):
-                return head
-            count = torch.tensor(1000, device=self._device)
-            counted = self._with_given_logits(module, input_ids=ids, labels=labels, num_items_in_batch=count)[1]
-            return replace(head, uses_count=bool(counted.loss < outputs.loss / 2))
+            logits, targets = head.finish(given[:, :-1]).flatten(0, 1), labels[:, 1:].flatten()
+            total = cross_entropy(logits, targets.to(logits.device), reduction="sum").item()
+            if not outputs.loss.requires_grad and _distance(outputs.logits[:, :-1].flatten(0, 1), logits) <= 1e-5:
+                rounding = 1e-2 if outputs.loss.element_size() == 2 else 1e-5  # it may be in the model's precision
+                for divisor in (_COUNT, targets.ne(IGNORED).sum().item()):
+                    if math.isclose(outputs.loss.item(), total / divisor, rel_tol=rounding):
+                        return replace(head, uses_count=divisor == _COUNT)
+        raise Inexact("the model's loss is not just the cross-entropy of each next token")
 
     def _with_given_logits(self, module: Any, **inputs: Any) -> tuple[torch.Tensor, Any]:
         """Put known numbers in place of the head's output, to see what the model makes of them."""
@@ -115,23 +115,25 @@ class Trials:
         with self._running():
             places = [(row.index, slice(row.start, row.end)) for row in rows]
             expected = self._logits(batch, nullcontext, places, rows, "the model's output depends on padding")
-        found, faults = {}, []
-        for layout in self._candidates(flat, side):
+        rules: Sequence[Positions] = ("restart",) if side == "right" else ("columns", "restart")
+        if flat and (kernel := compat.variable_length_kernel(self._device)):
+            with suppress(Inexact):
+                return self._nearest([Layout(flat, rule, kernel) for rule in rules], batch, rows, expected)
+        return self._nearest([Layout(flat, rule) for rule in rules], batch, rows, expected)
+
+    def _nearest(self, layouts: list[Layout], batch: Batch, rows: list[Row], expected: torch.Tensor) -> Layout:
+        found, faults, tolerance = {}, [], self._tolerance()
+        for layout in layouts:
             try:
                 with self._running():
                     found[layout] = _distance(self._laid_out(batch, rows, layout), expected)
             except Inexact as fault:
                 faults.append(fault)
-        exact = [layout for layout, distance in found.items() if distance <= self._tolerance()]
+        exact = {layout: distance for layout, distance in found.items() if distance <= tolerance}
         if not exact:
             raise Inexact("it changes the model's output") if found else faults[0]
-        # The first, unless a later one is nearer by more than rounding could make it.
-        return next(layout for layout in exact if found[layout] <= 3 * min(found.values()) + 1e-6)
-
-    def _candidates(self, flat: bool, side: Side) -> list[Layout]:
-        rules: Sequence[Positions] = ("restart",) if side == "right" else ("columns", "restart")
-        kernel = compat.variable_length_kernel(self._device) if flat else None
-        return [Layout(flat, rule, each) for each in ([kernel, None] if kernel else [None]) for rule in rules]
+        # Rounding must not decide, or a resumed run could choose otherwise.
+        return next(layout for layout in exact if exact[layout] <= max(3 * min(exact.values()), tolerance / 10))
 
     def _tolerance(self) -> float:
         halves = (parameter.element_size() < 4 for parameter in self._model.parameters())
@@ -150,7 +152,7 @@ class Trials:
         ids = ids.masked_fill(mask == 0, self._builder.padding)
         return {"input_ids": ids, "attention_mask": mask, "labels": ids}, rows
 
-    def _laid_out(self, batch: dict[str, torch.Tensor], rows: list[Row], layout: Layout) -> torch.Tensor:
+    def _laid_out(self, batch: Batch, rows: list[Row], layout: Layout) -> torch.Tensor:
         inputs, around = self._builder.piece([batch], rows, layout)
         ends = accumulate(map(len, rows))
         places = [

@@ -10,6 +10,8 @@ from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
+import torch
+
 from looptrainer import compat
 from looptrainer._cut import Around, Cut
 from looptrainer._modules import Fingerprint
@@ -21,9 +23,9 @@ from looptrainer._unpad.rows import Batch, Inexact, Row, check_form, survey
 from looptrainer._unpad.shortcuts import Shortcuts, trainer_obstacle
 from looptrainer.run import Window
 
-# Tokens times the hidden size. A CPU gains nothing from larger pieces, whose activations leave its cache.
-_CPU_PIECE, _FEWEST_TOKENS = 2**19, 256
-# The same, of the padding that costs as much as one more piece.
+# Tokens times the hidden size, for each thread. A CPU gains nothing from larger pieces, which leave its cache.
+_CPU_PIECE, _FEWEST_TOKENS = 2**17, 256
+# Tokens times the hidden size, of the padding that costs as much as one more piece.
 _PIECE_COST = {"cpu": 2**16, "other": 2**21}
 
 
@@ -85,8 +87,8 @@ class Unpadder:
         groups = divided(grouping.groups, max(fewest))
         # A replay knows a micro-batch by its identity.
         for fingerprint, earlier, cut in self._made:
-            if earlier == groups and cut.window.num_items is window.num_items and fingerprint.matches(window.batches):
-                return cut
+            if earlier == groups and fingerprint.matches(window.batches):
+                return replace(cut, window=Window(cut.window.batches, window.num_items))
         cut = self._pieces(shortcuts, window, replace(grouping, groups=groups))
         self._made.append((Fingerprint(window.batches), groups, cut))
         return cut
@@ -139,6 +141,8 @@ class Unpadder:
     ) -> bool:
         if window.num_items is None or shortcuts.fuses_head:
             return window.num_items is not None
+        if shortcuts.head is not None:
+            return shortcuts.head.uses_count
         # The model may be run to find out, so it is given little.
         shortest = min((row for row in rows if row.labels), key=len)
         sample, _ = shortcuts.builder.piece(window.batches, [shortest], Layout(False, "restart"))
@@ -158,7 +162,7 @@ class Unpadder:
         hidden, on_cpu = shortcuts.model.get_input_embeddings().weight.shape[1], self._trainer.args.device.type == "cpu"
         budget = min(max(batch["input_ids"].numel() for batch in window.batches), shortcuts.steady)
         if on_cpu:
-            budget = min(budget, max(_CPU_PIECE // hidden, _FEWEST_TOKENS, *map(len, rows)))
+            budget = min(budget, max(_CPU_PIECE * torch.get_num_threads() // hidden, _FEWEST_TOKENS, *map(len, rows)))
         return budget, _PIECE_COST["cpu" if on_cpu else "other"] // hidden
 
     def _pieces(self, shortcuts: Shortcuts, window: Window, grouping: _Grouping) -> Cut:
