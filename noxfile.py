@@ -67,12 +67,14 @@ def gpu(session):
 
 @nox.session
 def bench(session):
-    """Run the benchmark named after --: a file in benchmarks/, without its suffix."""
-    if not session.posargs:
-        session.error(f"Name one: {', '.join(sorted(path.stem for path in Path('benchmarks').glob('[!_]*.py')))}")
-    install(session)
-    name, *arguments = session.posargs
-    run(session, "python", f"benchmarks/{name}.py", *arguments)
+    """Run the speed benchmarks, or the one named after --: a file in benchmarks/, without its suffix."""
+    known = sorted(path.stem for path in Path("benchmarks").glob("[!_]*.py"))
+    names, arguments = session.posargs[:1] or ["overhead", "unpadding"], session.posargs[1:]
+    if names[0] not in known:
+        session.error(f"Name one of {', '.join(known)}, and give its options after the name.")
+    install(session, f"trl<={cells.CELLS[cells.NEWEST]['trl']}", "matplotlib")
+    for name in names:
+        run(session, "python", f"benchmarks/{name}.py", *arguments)
 
 
 @nox.session

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from _chart import draw
 from _contest import command_line, compete, median, peak_memory, print_table
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
@@ -19,13 +20,15 @@ from trl import SFTConfig, SFTTrainer
 from looptrainer import LoopOptions, LoopTrainer, with_loop
 
 CUDA = torch.cuda.is_available()
-LONGEST, EQUAL_LENGTH, HELD_OUT = 512, 128, 4
-# The file, the batch size, the accumulation, and the updates on a CPU. A GPU makes ten times as many.
+MODEL = "HuggingFaceTB/SmolLM2-1.7B" if CUDA else "HuggingFaceTB/SmolLM2-135M"
+DATA = Path(__file__).parents[2] / "shared" / "data"
+LONGEST, EQUAL_LENGTH, HELD_OUT, ON_A_GPU = 512, 128, 4, 20
+# The file, the batch size, the accumulation, and the updates on a CPU. A GPU makes `ON_A_GPU` times as many.
 WORKLOADS = {
-    "instructions 4x4": ("instructions.jsonl", 4, 4, 4),
-    "gsm8k 2x4": ("gsm8k.jsonl", 2, 4, 3),
-    "gsm8k 8x1": ("gsm8k.jsonl", 8, 1, 3),
-    "equal rows 4x2": ("gsm8k.jsonl", 4, 2, 3),
+    "instructions 4x4": ("instructions.jsonl", 4, 4, 3),
+    "gsm8k 2x4": ("gsm8k.jsonl", 2, 4, 2),
+    "gsm8k 8x1": ("gsm8k.jsonl", 8, 1, 2),
+    "equal rows 4x2": ("gsm8k.jsonl", 4, 2, 2),
 }
 UNPAD = {"loop_options": LoopOptions(unpad=True)}
 # The class, its arguments' class, and what is added to each.
@@ -62,7 +65,8 @@ def rows_of(options, tokenizer):
         cut = (row["input_ids"][:EQUAL_LENGTH] for row in rows if len(row["input_ids"]) >= EQUAL_LENGTH)
         rows = [{"input_ids": ids, "labels": ids} for ids in cut]
     held_out, rest = rows[:HELD_OUT], rows[HELD_OUT:]
-    return [rest[index % len(rest)] for index in range(size * accumulation * updates * (10 if CUDA else 1))], held_out
+    count = size * accumulation * updates * (ON_A_GPU if CUDA else 1)
+    return [rest[index % len(rest)] for index in range(count)], held_out
 
 
 def clock():
@@ -133,8 +137,8 @@ def measure(options):
 
 def main():
     parser = command_line(__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="the folder of instructions.jsonl and gsm8k.jsonl")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="default: %(default)s")
+    parser.add_argument("--data", type=Path, default=DATA, help="the folder of instructions.jsonl and gsm8k.jsonl")
+    parser.add_argument("--model", default=MODEL, help="default: %(default)s")
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the speeds")
     options = parser.parse_args()
@@ -152,8 +156,6 @@ def main():
         print_table(runs, digits=3)
         print(f"\nThe floor is {least:.1f} s, {least / median(runs['unpad'], 'seconds'):.0%} of unpad's time.")
         if options.chart:
-            from _chart import draw
-
             draw(results, f"{options.model.split('/')[-1]} with LoRA, on {device}", options.chart)
 
 

@@ -16,7 +16,7 @@ MODULES = {
 ROWS = [
     {"run", "options", "_shadow", "_notices", "_generators", "_modules", "_ranks", "_cut"},
     {"_compat", "compat"},
-    {"_throughput"},
+    {"_inventory", "_throughput"},
     {"_count_use", "_ledger", "_metrics", "_objective", "_origins", "_retry", "_samples", "_signals", "_subclasses"},
     {"_unpad"},
     {"_agreement", "_bypass", "_checkpoint", "_evaluation", "_guard", "_replay", "_weighing"},

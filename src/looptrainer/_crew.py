@@ -20,7 +20,8 @@ from looptrainer._checkpoint.saver import Saver
 from looptrainer._cut import Cut
 from looptrainer._data.feed import Feed
 from looptrainer._data.place import Placing
-from looptrainer._guard import Guard
+from looptrainer._guard import Guard, Measured
+from looptrainer._inventory import Inventory
 from looptrainer._ledger import Ledger
 from looptrainer._notices import Notices, logger
 from looptrainer._passes import Passes
@@ -68,9 +69,10 @@ class Crew:
         self._notices = notices = Notices(speaks=trainer.is_world_process_zero())
         self._signals, self.retry = Signals(), Retry(trainer)
         self.feed = Feed(trainer, run, handover, placing, notices)
-        self.ledger = Ledger(trainer, notices)
+        self._inventory = Inventory(trainer, run)
+        self.ledger = Ledger(trainer, notices, self._inventory)
         self._guard = Guard(trainer, self.ledger, notices, own)
-        self.weighing = Weighing(trainer, notices, metrics)
+        self.weighing = Weighing(trainer, notices, metrics, self._inventory)
         self.trained = Trained(trainer, run, additions)
         self._replay = Replay(trainer, metrics, enabled=self.overrides(*_MAY_REPLAY))
         self.passes = Passes(trainer, run, self.weighing, self._replay, self.trained, own)
@@ -85,12 +87,13 @@ class Crew:
             trainer, handover, self.feed, self.ledger, self._guard, reports, metrics, lineage, self.trained
         )
         self._samples = Samples(trainer, options) if options.sample_steps else None
-        self.needs_closure = False
+        self._measured: Measured | None = None
+        self.needs_closure = self._clips_plainly = False
         if "loss_and_metrics" in own:
             self.weighing.trust_loss()
 
     def overrides(self, *names: str) -> bool:
-        return any(name in self.own for name in names)
+        return bool(self.own) and any(name in self.own for name in names)
 
     # The run
 
@@ -139,6 +142,7 @@ class Crew:
         handler.model, handler.optimizer, handler.lr_scheduler = trainer.model, trainer.optimizer, trainer.lr_scheduler
         handler.train_dataloader = self._run.dataloader
         self.needs_closure = compat.needs_closure(trainer.optimizer)
+        self._clips_plainly = compat.clips_plainly(trainer) and not self.overrides("clip_gradients")
         self._replay.enabled |= self.needs_closure
         trainer.accelerator.sync_gradients = True
         if trainer.loop_options.nonfinite != "stock":
@@ -209,6 +213,7 @@ class Crew:
             self._samples.check(window.batches[0])
         self.ledger.open(window)
         compat.fire(self._trainer, "on_step_begin")
+        self._inventory.parameters()  # a callback may have changed the model
         self.trained.update()
         with self.passes.step(window):
             yield
@@ -224,7 +229,7 @@ class Crew:
 
         if self._splitter is None:
             return attempt()
-        return self._splitter.run(window, [*self._run.model.parameters(), *self.trained.outside], attempt)
+        return self._splitter.run(window, [*self._inventory.parameters(), *self.trained.outside], attempt)
 
     def cut(self, window: Window, split: Cut | None = None) -> Cut:
         """The pieces to run. Those that a lack of memory has called for (`split`) stand."""
@@ -239,7 +244,18 @@ class Crew:
     def before_clipping(self) -> None:
         if self.overrides("compute_gradients"):
             self.passes.average_gradients()
-        self._guard.inspect(self._run.model, self.trained.outside)
+        self._measured = self._guard.inspect(self._inventory.parameters(), self.trained.outside)
+
+    def clip(self) -> torch.Tensor | float | None:
+        """With the guard's norm, unless an override may have changed the gradients since that was taken."""
+        trainer, measured, self._measured = self._trainer, self._measured, None
+        if measured is None or not self._clips_plainly:
+            return compat.clip_gradients(trainer, self._run.model, unscale=self.overrides("optimizer_step"))
+        return compat.clip_measured(trainer, *measured)
+
+    def zero_gradients(self) -> None:
+        self._inventory.zero_gradients(look_again=bool(self.own))  # else no gradient is newer than the guard's look
+        self.trained.zero_outside()
 
     def update(self, window: Window) -> bool:
         """Call `optimizer_step`, unless the gradients would spoil the weights. Returns whether it updated."""

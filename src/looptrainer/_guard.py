@@ -16,6 +16,8 @@ from looptrainer.run import Window
 
 _MOST_IN_A_ROW = 10
 
+Measured = tuple[Sequence[torch.Tensor], torch.Tensor]  # parameters, and the norm of their gradients
+
 
 def _has_labels(batch: Any) -> bool:
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
@@ -23,7 +25,7 @@ def _has_labels(batch: Any) -> bool:
 
 
 class Guard:
-    """Decides, with one read from the device and one exchange between processes, whether an update may be made.
+    """Decides, with one wait for the device and one exchange between processes, whether an update may be made.
 
     Attributes:
         skipped: Updates skipped in this run.
@@ -34,7 +36,8 @@ class Guard:
         self._ranks = Ranks(trainer.accelerator)
         self._mode = trainer.loop_options.nonfinite
         self._parameters: list[torch.Tensor] = []
-        self._norms = torch.zeros(0)
+        self._device = trainer.args.device
+        self._norms = self._norm = torch.zeros(0)
         self._steps = self._in_a_row = self.skipped = 0
         self._labelled = self._learned = False
 
@@ -52,21 +55,24 @@ class Guard:
         scaler_skips = compat.scales_loss(self._trainer) and "optimizer_step" not in self._own
         return self._mode != "stock" and not scaler_skips and not self._trainer.is_deepspeed_enabled
 
-    def inspect(self, model: torch.nn.Module, outside: Sequence[torch.Tensor]) -> None:
-        """Before clipping, which spreads one parameter's NaN to all."""
-        parameters = (*model.parameters(), *outside) if self._checks_gradients else ()
+    def inspect(self, inside: Sequence[torch.Tensor], outside: Sequence[torch.Tensor]) -> Measured | None:
+        """Before clipping, which spreads one parameter's NaN to all. Returns what clipping can use, if anything."""
+        parameters = (*inside, *outside) if self._checks_gradients else ()
         self._parameters = [parameter for parameter in parameters if parameter.grad is not None]
-        self._norms = compat.gradient_norms(self._parameters, self._trainer.args.device)
+        self._norms, as_clipping = compat.gradient_norms(self._parameters, self._device)
+        self._norm = torch.linalg.vector_norm(self._norms)
+        return (self._parameters, self._norm) if as_clipping and not outside else None
 
     def admits(self, window: Window) -> bool:
         """Just before the update, as an override or a callback may have mended or spoilt the gradients."""
         if self._mode == "stock":
             self._ledger.book(finite=True)
             return True
-        trainer, norms = self._trainer, self._norms
+        trainer, total = self._trainer, self._norm
         if "clip_gradients" in self._own or compat.listens(trainer, "on_pre_optimizer_step"):
-            norms = torch.cat([norms, compat.gradient_norms(self._parameters, norms.device)])
-        norm, loss = torch.stack([norms.norm(), self._ledger.loss.to(norms.device, norms.dtype)]).tolist()
+            total = total + compat.gradient_norms(self._parameters, self._device)[0].norm().to(total.device)
+        # Only the first read waits for the device.
+        norm, loss = total.item(), self._ledger.loss.item()
         bad = None if math.isfinite(norm) else self._first_bad()
         no_gradient = self._checks_gradients and not self._parameters  # the update may be made from the loss itself
         labelled = self._learned or (math.isfinite(loss) and loss != 0) or any(map(_has_labels, window.batches))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from looptrainer import compat
+from looptrainer._inventory import Inventory
 from looptrainer._notices import Notices
 from looptrainer._ranks import Ranks
 from looptrainer._throughput import Throughput
@@ -21,11 +22,12 @@ class Ledger:
 
     Attributes:
         abandoned: A callback asked to stop before the current window's last micro-batch.
+        loss: Of the window just closed.
         grad_norm, rate: Those of the last update, for the next log entry.
     """
 
-    def __init__(self, trainer: Any, notices: Notices) -> None:
-        self._trainer, self._notices = trainer, notices
+    def __init__(self, trainer: Any, notices: Notices, inventory: Inventory) -> None:
+        self._trainer, self._notices, self._inventory = trainer, notices, inventory
         self._batches: list[Any] = []
         self._begun = self._ended = 0
         self._sums: list[tuple[torch.Tensor, int, list[torch.Tensor]]] = []
@@ -36,6 +38,7 @@ class Ledger:
         self._unlogged = self._left_out = 0  # updates with no finite loss: since the last entry, and in all
         self._first_step: int | None = None  # of the whole run, if a checkpoint told it
         self.abandoned = False
+        self.loss = torch.zeros(())
         self.grad_norm: Any = None
         self.rate: float | None = None
         self.start_time, self._start = time.time(), trainer.state.global_step
@@ -120,7 +123,7 @@ class Ledger:
             return
         trainer = self._trainer
         self._ended += 1
-        trainer.current_flos += float(trainer.floating_point_ops(inputs))
+        trainer.current_flos += self._inventory.operations(inputs)
         compat.count_tokens_after(trainer, inputs)
         if self._ended < len(self._batches):
             compat.fire(trainer, "on_substep_end")
@@ -129,27 +132,25 @@ class Ledger:
 
     def total(self, losses: list[torch.Tensor], share: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
         """The window's loss. Its parts are kept: stock adds them to the running loss one by one."""
-        total = share(sum(losses[1:], losses[0].clone()))
+        total = share(sum(losses[1:], losses[0]) if len(losses) > 1 else losses[0].clone())
         self._sums.append((total, total._version, losses))
         return total
 
     def close(self, loss: object) -> None:
         """Take what `compute_gradients` returned, and book any micro-batch that it ran in its own way."""
-        if not isinstance(loss, (torch.Tensor, int, float)) or torch.as_tensor(loss).numel() != 1:
+        if not (loss.numel() == 1 if isinstance(loss, torch.Tensor) else isinstance(loss, (int, float))):
             raise TypeError(f"compute_gradients() must return the window's loss as one number, not {loss!r:.80}.")
         for index in range(self._ended, len(self._batches)):
             if self.begin(index):
                 self.end(index, self._batches[index])
-        untouched = (parts for total, version, parts in self._sums if total is loss and total._version == version)
+        untouched = [parts for total, version, parts in self._sums if total is loss and total._version == version]
         device = self._trainer._tr_loss.device
-        self._parts = [part.detach().to(device).reshape(()) for part in next(untouched, [torch.as_tensor(loss)])]
+        self.loss = torch.as_tensor(loss)
+        if self.loss.requires_grad or self.loss.ndim or self.loss.device != device:
+            self.loss = self.loss.detach().to(device).reshape(())
+        self._parts = untouched[0] if untouched else [self.loss]
         self.throughput.count(self._batches[: self._ended])
         self._batches, self._sums = [], []
-
-    @property
-    def loss(self) -> torch.Tensor:
-        """Of the window just closed."""
-        return sum(self._parts[1:], self._parts[0])
 
     def book(self, finite: bool) -> None:
         """Add that loss to the running one. Stock's filter would put a plausible number in place of a NaN."""
@@ -158,6 +159,8 @@ class Ledger:
             self._unlogged, self._left_out = self._unlogged + 1, self._left_out + 1
             return
         for part in self._parts:
+            if part.ndim or part.device != trainer._tr_loss.device:
+                part = part.to(trainer._tr_loss.device).reshape(())
             if filters and (self.abandoned or trainer.loop_options.nonfinite == "stock"):
                 steps = trainer.state.global_step - trainer._globalstep_last_logged + 1
                 part = torch.where(part.isfinite(), part, trainer._tr_loss / steps)  # no host sync

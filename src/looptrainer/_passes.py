@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cache
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from looptrainer._objective import HOOKS, Objective, Setting, weighted
 from looptrainer._origins import marking_outputs, origin
 from looptrainer._ranks import Ranks
 from looptrainer._replay import Replay
+from looptrainer._shadow import shadow
 from looptrainer._trained import Trained
 from looptrainer._weighing import Weighing
 from looptrainer.run import Run, Window
@@ -64,15 +64,20 @@ class Passes:
 
     @contextmanager
     def _micro_batch(self, window: Window, batch: Any, trains: bool) -> Iterator[Setting]:
-        weight = cache(lambda: self._weighing.weight(window, batch))
+        weights: list[Any] = []
+
+        def weight() -> Any:
+            if not weights:
+                weights.append(self._weighing.weight(window, batch))
+            return weights[0]
+
         setting = Setting(lambda count: weight() if compat.loss_is_share(self._trainer, count) else 1, weight, trains)
-        calls = self._objective.calls
-        with ExitStack() as stack:
-            stack.enter_context(self._replay.micro_batch(batch, gradients=trains))
-            if self._objective.hooks or "compute_loss" in self._own:
-                stack.enter_context(self._objective.applied(setting))
-            stack.callback(setattr, self, "_setting", self._setting)
-            self._setting = setting
+        calls, own_loss = self._objective.calls, self._objective.hooks or "compute_loss" in self._own
+        with (
+            self._replay.micro_batch(batch, gradients=trains),
+            self._objective.applied(setting) if own_loss else nullcontext(),
+            shadow(self, "_setting", setting),
+        ):
             yield setting
         if self._objective.hooks and self._objective.calls == calls:
             raise RuntimeError(

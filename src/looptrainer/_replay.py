@@ -6,7 +6,7 @@ import copy
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -58,11 +58,11 @@ class Replay:
     def start_pass(self) -> None:
         self._seen.clear()
 
+    def micro_batch(self, batch: Any, gradients: bool) -> AbstractContextManager[None]:
+        return nullcontext() if gradients and not self.enabled else self._recorded(batch, gradients)
+
     @contextmanager
-    def micro_batch(self, batch: Any, gradients: bool) -> Iterator[None]:
-        if gradients and not self.enabled:
-            yield
-            return
+    def _recorded(self, batch: Any, gradients: bool) -> Iterator[None]:
         trainer = self._trainer
         self._seen[id(batch)] += 1  # one object may stand in a window twice
         record = self._records.setdefault((id(batch), self._seen[id(batch)]), _Record(batch))

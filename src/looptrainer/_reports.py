@@ -51,6 +51,8 @@ class Reports:
 
     def if_due(self) -> None:
         trainer, ledger = self._trainer, self._ledger
+        if not (self.due or compat.reports_when_idle(trainer)):
+            return
         log, corrections = trainer.log, ledger.before_log() if trainer.control.should_log else {}
         pending = True
 

@@ -1,23 +1,24 @@
 """Stand in for an attribute of one object for the length of a block. No class is ever changed."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 _ABSENT = object()
 
 
-@contextmanager
-def shadow(owner: object, name: str, value: object) -> Iterator[None]:
+class shadow:
     """Make `owner.name` give `value`, then put back whatever the instance itself held."""
-    attributes = vars(owner)
-    before = attributes.get(name, _ABSENT)
-    attributes[name] = value
-    try:
-        yield
-    finally:
+
+    __slots__ = ("_attributes", "_before", "_name", "_value")
+
+    def __init__(self, owner: object, name: str, value: object) -> None:
+        self._attributes, self._name, self._value = vars(owner), name, value
+
+    def __enter__(self) -> None:
+        self._before = self._attributes.get(self._name, _ABSENT)
+        self._attributes[self._name] = self._value
+
+    def __exit__(self, *error: object) -> None:
         # Someone who assigned the attribute inside the block meant it to last.
-        if attributes.get(name, _ABSENT) is value:
-            if before is _ABSENT:
-                del attributes[name]
+        if self._attributes.get(self._name, _ABSENT) is self._value:
+            if self._before is _ABSENT:
+                del self._attributes[self._name]
             else:
-                attributes[name] = before
+                self._attributes[self._name] = self._before

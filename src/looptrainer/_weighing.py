@@ -14,6 +14,7 @@ from transformers import Trainer
 
 from looptrainer import compat
 from looptrainer._count_use import built_from, depends_on, divided_by
+from looptrainer._inventory import Inventory
 from looptrainer._metrics import Metrics
 from looptrainer._notices import Notices
 from looptrainer._shadow import shadow
@@ -42,8 +43,8 @@ class Weighing:
         active: A micro-batch of the loop is running.
     """
 
-    def __init__(self, trainer: Any, notices: Notices, metrics: Metrics) -> None:
-        self._trainer, self._notices, self._metrics = trainer, notices, metrics
+    def __init__(self, trainer: Any, notices: Notices, metrics: Metrics, inventory: Inventory) -> None:
+        self._trainer, self._notices, self._metrics, self._inventory = trainer, notices, metrics, inventory
         self._stock_divisor = trainer.accelerator.gradient_accumulation_steps
         self._window = Window([])
         self._reached_stock = False
@@ -93,26 +94,28 @@ class Weighing:
         trainer = self._trainer
         self._reached_stock = True
         is_share = compat.loss_is_share(trainer, count)
-        weight = Fraction(1, 1 if is_share else self._length)
-        before_backward, in_result = compat.stock_factors(trainer, count, self._length)
-        divisor = before_backward / weight
+        parts = 1 if is_share else self._length
+        multiplied, divided, result_divided = compat.stock_divisors(trainer, count, self._length)
+        divisor = multiplied * parts / divided
         if divisor != self._stock_divisor and not trainer.is_deepspeed_enabled:
             self._notices.corrected("stock gives accumulated micro-batches the wrong weight on this release")
         with (
             self._own_loss_checked(count, is_share),
             compat.count_delivered(trainer, count, self._length, self._notices.corrected),
-            compat.backward_divisor(trainer, int(divisor) if divisor.denominator == 1 else float(divisor)),
-            compat.engine_divisor(trainer, float(divisor)),
+            compat.backward_divisor(trainer, int(divisor) if divisor.is_integer() else divisor),
+            compat.engine_divisor(trainer, divisor),
+            self._inventory.training_assumed(),
         ):
             loss = stock_step(model, inputs, *compat.count_argument(count))
         self._share = None
-        return _scaled(loss, weight / in_result)
+        return loss if result_divided == parts else _scaled(loss, Fraction(result_divided, parts))
 
     def _own_loss_checked(self, count: Any, is_share: bool) -> AbstractContextManager[None]:
         """Warn, once, if the user's own loss drops the count. It is left alone: it may divide in another way."""
         trainer = self._trainer
-        undeclared_share = is_share and count is not None and compat.declared_scaling(trainer) is None
-        if self._loss_checked or not undeclared_share or self._length == 1:
+        if self._loss_checked or self._length == 1 or not is_share or count is None:
+            return nullcontext()
+        if compat.declared_scaling(trainer) is not None:
             return nullcontext()
         self._loss_checked = True
         compute_loss = trainer.compute_loss
@@ -131,9 +134,11 @@ class Weighing:
         trainer = self._trainer
 
         call = partial(stock_loss, model, inputs, return_outputs=outputs, **compat.count_keyword(count))
+        if not (self._share_is_partial and compat.model_gets_count(trainer, count)):
+            return call()
         ours_to_mend = compat.declared_scaling(trainer) is None and not compat.has_loss_function(trainer)
         ours_to_mend &= not compat.shards_sequences(trainer)  # a part of a row can't be run or counted alone
-        if not (ours_to_mend and compat.model_gets_count(trainer, count) and self._share_is_partial):
+        if not ours_to_mend:
             return call()
         smoothed = compat.smoother_lacks_count(trainer) and "labels" in inputs
         if smoothed:

@@ -77,7 +77,9 @@ from looptrainer._compat.models import (
     needs_closure,
     predicts_next_token,
     saves_adapter,
+    size_remembered,
     tokenizer,
+    trains_plainly,
     uncompiled,
 )
 from looptrainer._compat.parallel import (
@@ -108,6 +110,7 @@ from looptrainer._compat.reporting import (
     evaluates_on_start,
     evaluation_routed,
     log_evaluate_save,
+    reports_when_idle,
     tokens_seen,
 )
 from looptrainer._compat.saving import (
@@ -140,11 +143,13 @@ from looptrainer._compat.scaling import (
     rank_factor,
     short_window_fault,
     smoother_lacks_count,
-    stock_factors,
+    stock_divisors,
 )
 from looptrainer._compat.step import (
     add_loss,
     clip_gradients,
+    clip_measured,
+    clips_plainly,
     finish_scaler,
     fire,
     gradient_is_finite,

@@ -134,7 +134,7 @@ class LoopTrainer(Trainer):
 
     def clip_gradients(self, run: Run) -> torch.Tensor | None:
         """Clip to `max_grad_norm`; return the norm before clipping, to be logged as `grad_norm`."""
-        norm = compat.clip_gradients(self, run.model, unscale=self._crew.overrides("optimizer_step"))
+        norm = self._crew.clip()
         return torch.tensor(norm, dtype=torch.float64) if isinstance(norm, (int, float)) else norm
 
     def optimizer_step(self, run: Run, window: Window) -> bool | None:
@@ -149,8 +149,7 @@ class LoopTrainer(Trainer):
 
     def zero_gradients(self, run: Run) -> None:
         """Clear the gradient of everything that is trained."""
-        run.model.zero_grad()
-        self._crew.trained.zero_outside()
+        self._crew.zero_gradients()
 
     def run_evaluation(self, run: Run) -> dict[str, float]:
         """Evaluate. The best model, a plateau scheduler and a hyperparameter search go by what is returned."""

@@ -162,7 +162,7 @@ def lopsided(odd_one=False):
 @pytest.mark.parametrize("odd_one", [False, True])
 def test_two_processes_run_as_many_pieces(odd_one):
     def work(rank):
-        shapes, case = [], lopsided(odd_one)
+        shapes, case = [], lopsided(odd_one).but(ddp_find_unused_parameters=odd_one)
         ours = case.but(wrap=watched(shapes), eval_strategy="epoch").train(UNPAD)
         plain = case.but(eval_strategy="epoch").train(LoopTrainer)
         for key in ("loss", "eval_loss", "padding_share", "num_input_tokens_seen"):

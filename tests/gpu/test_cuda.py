@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from looptrainer import LoopTrainer
+from tests.harness.architectures import path_of, rows_for, tiny, unpadding_error
 from tests.harness.case import Case, looping
 from tests.harness.differential import compare
 from tests.harness.oracle import error, flat, plain_loop, sgd_case
@@ -83,3 +84,16 @@ def test_torch_compile():
     backend = {"torch_compile_backend": "eager"} if REHEARSAL else {}
     trainer = compare(CASE.but(torch_compile=True, max_steps=2, drive=afresh, **backend)).trainer
     assert hasattr(trainer.model_wrapped, "_orig_mod")
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize(
+    ("precision", "rounding"),
+    [({}, 1e-3), ({"bf16": True}, 3e-2), pytest.param({"fp16": True}, 1e-2, marks=needs_cuda)],
+)
+def test_unpadding_gives_the_same_gradient(precision, rounding, side):
+    """In half precision this goes through torch's variable-length attention, where there is one."""
+    model = tiny("llama").to(DEVICE)
+    distance, said = unpadding_error(model, rows_for("causal"), side, use_cpu=REHEARSAL, **precision)
+    assert distance < rounding
+    assert path_of(said) == "flat"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
+from functools import cache
 from typing import Any
 
 import transformers.trainer
@@ -18,6 +19,7 @@ check_installed_release()
 RELEASE = number(transformers.__version__)
 
 
+@cache
 def since(version: str) -> bool:
     """For behaviour that changed with no trace in a signature."""
     return number(version) <= RELEASE

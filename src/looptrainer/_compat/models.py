@@ -4,9 +4,16 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from typing import Any
 
+import torch
+from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from looptrainer._shadow import shadow
 
 _CAUSAL_MODELS = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 
@@ -31,6 +38,21 @@ def predicts_next_token(trainer: Any) -> bool:
         return True
     names = [cls.__name__ for cls in type(model).__mro__]
     return any(name in _CAUSAL_MODELS or name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in names)
+
+
+def size_remembered(trainer: Any) -> Callable[[], AbstractContextManager[None]]:
+    """Makes contexts inside which the model's `num_parameters` gives what it gave the first time."""
+    count = getattr(trainer.model, "num_parameters", None)
+    if not inspect.ismethod(count) or "num_parameters" in vars(count.__self__):  # a wrapper hands on its model's
+        return nullcontext
+    return partial(shadow, count.__self__, "num_parameters", cache(count))
+
+
+def trains_plainly(module: Any) -> bool:
+    """Whether `train()` does nothing but set flags. transformers' own also switches kernels from the Hub."""
+    if "train" in vars(module) or getattr(module, "_use_kernels", False):
+        return False
+    return type(module).train in (torch.nn.Module.train, PreTrainedModel.train)
 
 
 def can_generate(model: Any) -> bool:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from transformers import Trainer
 
 from looptrainer._compat.features import FEATURES
 from looptrainer._shadow import shadow
@@ -64,6 +65,11 @@ def log_evaluate_save(trainer: Any, run: Run, grad_norm: Any, rate: float | None
     if FEATURES.logs_start_time:
         arguments.append(start_time)
     trainer._maybe_log_save_evaluate(*arguments, **({"learning_rate": rate} if FEATURES.logs_given_rate else {}))
+
+
+def reports_when_idle(trainer: Any) -> bool:
+    """Whether that routine may do something although nothing is due. Stock's own does not."""
+    return getattr(trainer._maybe_log_save_evaluate, "__func__", None) is not Trainer._maybe_log_save_evaluate
 
 
 def evaluates_on_start(trainer: Any) -> bool:

@@ -49,15 +49,19 @@ def loss_is_share(trainer: Any, num_items: Any) -> bool:
     return model_gets_count(trainer, num_items)
 
 
-def stock_factors(trainer: Any, num_items: Any, length: int) -> tuple[Fraction, Fraction]:
-    """What stock's `training_step` multiplies a loss by: before `accelerator.backward`, and in what it returns."""
-    one, per_batch = Fraction(1), Fraction(1, trainer.args.gradient_accumulation_steps)
+def stock_divisors(trainer: Any, num_items: Any, length: int) -> tuple[int, int, int]:
+    """What stock's `training_step` does to a loss.
+
+    Before `accelerator.backward` it multiplies by the first and divides by the second. What it returns
+    has been divided by the third.
+    """
+    steps: int = trainer.args.gradient_accumulation_steps
     if not FEATURES.item_count:
-        return one, per_batch
+        return 1, 1, steps
     if not since("4.46.2"):
-        return 1 / per_batch, one
+        return steps, 1, 1
     if not since("4.48"):
-        return one, per_batch if num_items is None else one
+        return 1, 1, steps if num_items is None else 1
     if not since("4.48.1"):
         divides = num_items is None
     elif not since("4.53"):
@@ -66,8 +70,8 @@ def stock_factors(trainer: Any, num_items: Any, length: int) -> tuple[Fraction, 
         divides = not (model_gets_count(trainer, num_items) or has_loss_function(trainer))
     else:
         divides = not loss_is_share(trainer, num_items)
-    factor = (Fraction(1, length) if FEATURES.divides_by_window_length else per_batch) if divides else one
-    return factor, factor
+    divisor = (length if FEATURES.divides_by_window_length else steps) if divides else 1
+    return 1, divisor, divisor
 
 
 def rank_factor(trainer: Any) -> int:
@@ -128,11 +132,14 @@ def own_backward_log_factor(trainer: Any, length: int) -> Fraction:
     return Fraction(1) if FEATURES.item_count else Fraction(trainer.args.gradient_accumulation_steps, length)
 
 
-@contextmanager
-def backward_divisor(trainer: Any, divisor: float) -> Iterator[None]:
+def backward_divisor(trainer: Any, divisor: float) -> AbstractContextManager[None]:
     """Make `accelerator.backward` divide by `divisor`."""
-    accelerator = trainer.accelerator
-    before = accelerator.gradient_accumulation_steps
+    before = trainer.accelerator.gradient_accumulation_steps
+    return nullcontext() if before == divisor else _dividing(trainer.accelerator, divisor, before)
+
+
+@contextmanager
+def _dividing(accelerator: Any, divisor: float, before: float) -> Iterator[None]:
     accelerator.gradient_accumulation_steps = divisor
     try:
         yield

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib import import_module
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils.memory import should_reduce_batch_size
+from torch.optim import lr_scheduler
 from torch.optim.lr_scheduler import ReduceLROnPlateau
-from transformers import optimization
+from transformers import Trainer, optimization
 
 from looptrainer._compat.features import FEATURES, since
+from looptrainer._compat.parallel import splits_model
 
 _MISSING_EVENTS = {
     event
@@ -22,6 +28,7 @@ _MISSING_EVENTS = {
     )
     if not exists
 }
+_KIND = attrgetter("device", "dtype", "layout")
 _STEPPED_BY_EVALUATION = (ReduceLROnPlateau, optimization.GreedyLR) if FEATURES.greedy_scheduler else ReduceLROnPlateau
 
 
@@ -81,6 +88,23 @@ def clip_gradients(trainer: Any, model: Any, unscale: bool) -> torch.Tensor | fl
     return cast("float", model.get_global_grad_norm()) if trainer.is_deepspeed_enabled else norm
 
 
+def clips_plainly(trainer: Any) -> bool:
+    """Whether stock's clipping is torch's and no more, with a torch that takes a known norm (from 2.6)."""
+    methods = [(trainer, Trainer, "_clip_grad_norm"), (trainer, Trainer, "_get_grad_norm")] * FEATURES.clipping_helpers
+    methods.append((trainer.accelerator, Accelerator, "clip_grad_norm_"))
+    if any(getattr(getattr(own, name), "__func__", None) is not getattr(cls, name) for own, cls, name in methods):
+        return False
+    return hasattr(torch.nn.utils, "clip_grads_with_norm_") and not (scales_loss(trainer) or splits_model(trainer))
+
+
+def clip_measured(trainer: Any, parameters: Sequence[torch.Tensor], norm: torch.Tensor) -> torch.Tensor | None:
+    """`clip_gradients`, to the bit, for gradients whose norm is known."""
+    if (trainer.args.max_grad_norm or 0) > 0:
+        torch.nn.utils.clip_grads_with_norm_(parameters, trainer.args.max_grad_norm, norm)
+        return norm
+    return norm if FEATURES.clipping_helpers else None
+
+
 def _values(gradient: Any) -> torch.Tensor:
     """This process's own, dense."""
     if type(gradient) is not torch.Tensor and hasattr(gradient, "to_local"):  # sharded, from torch 2.1
@@ -89,15 +113,17 @@ def _values(gradient: Any) -> torch.Tensor:
     return values
 
 
-def gradient_norms(parameters: Sequence[torch.Tensor], device: torch.device) -> torch.Tensor:
-    """One per parameter, with no read from the device."""
-    gradients = [torch.zeros((), device=p.device) if p.grad is None else _values(p.grad) for p in parameters]
+def gradient_norms(parameters: Sequence[torch.Tensor], device: torch.device) -> tuple[torch.Tensor, bool]:
+    """One per parameter, with no read from the device; and whether they are those that clipping would take."""
+    gradients: list[Any] = [parameter.grad for parameter in parameters]
     if not gradients:
-        return torch.zeros(0, device=device)
-    norms = torch._foreach_norm(gradients)
-    if len({norm.device for norm in norms}) > 1:
-        norms = tuple(norm.to(device) for norm in norms)
-    return torch.stack(norms).to(device, torch.float32)
+        return torch.zeros(0, device=device), False
+    if set(map(type, gradients)) == {torch.Tensor}:
+        kinds = set(map(_KIND, gradients))
+        if len(kinds) == 1 and gradients[0].layout is torch.strided and not gradients[0].requires_grad:
+            return torch.stack(torch._foreach_norm(gradients)), True
+    gradients = [torch.zeros((), device=device) if each is None else _values(each).detach() for each in gradients]
+    return torch.stack([norm.to(device, torch.float32) for norm in torch._foreach_norm(gradients)]), False
 
 
 def gradient_is_finite(parameter: torch.Tensor) -> bool:
@@ -119,9 +145,24 @@ def optimizer_state(trainer: Any) -> dict[Any, Any]:
     return state
 
 
+def _stepper(optimizer: Any) -> Any:
+    """The optimizer inside accelerate's, where that would only search the disk for LOMO and then hand on.
+
+    A scheduler wraps `step` to learn that it has been called, so the first step goes the long way.
+    """
+    if type(optimizer) is not AcceleratedOptimizer or optimizer.scaler is not None:
+        return optimizer
+    own, inner = vars(optimizer).get("step"), optimizer.optimizer
+    only_noted = inspect.isfunction(own) and own.__code__.co_filename == lr_scheduler.__file__
+    only_noted = only_noted and getattr(own, "__wrapped__", None) is AcceleratedOptimizer.step
+    hands_on = optimizer.gradient_state.sync_gradients and type(inner).__module__.startswith("torch.optim.")
+    seen = own is None or (only_noted and vars(optimizer).get("_opt_called"))
+    return inner if hands_on and seen else optimizer
+
+
 def step_optimizer(trainer: Any, closure: Any) -> None:
     with _mixed_tensors(trainer, "4.54"):
-        trainer.optimizer.step(*(() if closure is None else (closure,)))
+        _stepper(trainer.optimizer).step(*(() if closure is None else (closure,)))
 
 
 def finish_scaler(trainer: Any) -> None:
@@ -141,4 +182,4 @@ def step_scheduler(trainer: Any, updated: bool) -> float | None:
 
 def add_loss(total: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
     """Add in the precision that stock does: out of place, a float64 loss widens the sum."""
-    return total.add_(loss.reshape(())) if FEATURES.loss_summed_in_place else total + loss.reshape(())
+    return total.add_(loss) if FEATURES.loss_summed_in_place else total + loss

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import json
 import random
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +16,7 @@ import torch
 
 States = dict[str, Any]
 _LONGEST_HABIT = 2**22
+_TWISTER_BYTES = 625 * 4  # 624 words, and the position in them
 
 
 def _plain(state: Any) -> str:
@@ -56,12 +59,43 @@ _KIND_OF = {
 _GLOBAL = {"python": random, "numpy": np.random, "torch": torch.default_generator}
 
 
+def _python_memory() -> Any:
+    generator = vars(random)["_inst"]
+    if sys.implementation.name != "cpython":
+        return None
+    return ctypes.string_at(id(generator), type(generator).__basicsize__), generator.gauss_next
+
+
+def _numpy_memory() -> Any:
+    generator = vars(np.random.mtrand)["_rand"]._bit_generator
+    twister = type(generator) is np.random.MT19937
+    return ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES) if twister else None
+
+
+class _Globals:
+    """The global generators' states. Two are slow to read, and are read again only once their memory changes."""
+
+    def __init__(self) -> None:
+        self._memories: dict[str, Any] = {}
+        self._states: States = {}
+
+    def read(self) -> States:
+        for kind, memory in (("python", _python_memory()), ("numpy", _numpy_memory()), ("torch", None)):
+            if memory is None or memory != self._memories.get(kind):
+                state = _KINDS[kind][0](_GLOBAL[kind])
+                self._states[kind] = kind, state
+                # NumPy keeps a spare normal number elsewhere, and handing it out changes nothing that is seen here.
+                self._memories[kind] = None if kind == "numpy" and state[3] else memory
+        return dict(self._states)
+
+
 class Dice:
     """The global generators, and those that are attributes of `parts`. A state is named `part:attribute`."""
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
         self._parts = {name: vars(part) for name, part in parts.items()}
         self._own: dict[str, Any] = {}
+        self._globals = _Globals()
         self.search()
 
     def search(self) -> None:
@@ -82,7 +116,7 @@ class Dice:
         return {name: (kind, _KINDS[kind][0](generator)) for name, generator, kind in kinds}
 
     def states(self) -> States:
-        return {**{kind: (kind, _KINDS[kind][0](g)) for kind, g in _GLOBAL.items()}, **self.own_states()}
+        return self._globals.read() | self.own_states()
 
     def set(self, states: States) -> None:
         for name, (kind, state) in states.items():

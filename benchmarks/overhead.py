@@ -1,0 +1,99 @@
+"""What a loop adds to each update of a tiny model: its time less that of a bare torch loop on the same batches."""
+
+import copy
+import json
+import statistics
+import tempfile
+import time
+
+import torch
+from _contest import command_line, compete, print_table
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, default_data_collator
+
+from looptrainer import LoopTrainer
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+BATCH, LENGTH, WARM_UP = 2, 16, 20
+# The layers, the hidden size, the accumulation and the updates.
+WORKLOADS = {
+    "1 layer": (1, 16, 1, 1500),
+    "1 layer, accumulation 4": (1, 16, 4, 400),
+    "8 layers": (8, 64, 1, 300),
+    "8 layers, accumulation 4": (8, 64, 4, 100),
+}
+TRAINERS = {"stock": Trainer, "LoopTrainer": LoopTrainer}
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+
+
+def bare_loop(model, rows, accumulation):
+    """Yields after each update."""
+    loader = torch.utils.data.DataLoader(rows, BATCH, shuffle=True, collate_fn=default_data_collator)
+    optimizer, parameters = adamw(model), list(model.parameters())
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / len(rows))
+    for index, batch in enumerate(loader, 1):
+        (model(**{key: value.to(DEVICE) for key, value in batch.items()}).loss / accumulation).backward()
+        if index % accumulation == 0:
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+            optimizer.step()
+            schedule.step()
+            optimizer.zero_grad()
+            yield
+
+
+def clock():
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return 1000 * time.perf_counter()
+
+
+def measure(name, workload):
+    torch.set_num_threads(1)  # a second thread adds only noise at this size
+    layers, hidden, accumulation, updates = WORKLOADS[workload]
+    sizes = {"hidden_size": hidden, "intermediate_size": 2 * hidden, "num_hidden_layers": layers}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=128, num_attention_heads=2, use_cache=False, **sizes)).to(DEVICE)
+    tokens = torch.randint(128, ((WARM_UP + updates) * accumulation * BATCH, LENGTH))
+    rows = [{"input_ids": ids, "labels": ids} for ids in tokens]
+    optimizer, bare, times = adamw(model), bare_loop(copy.deepcopy(model), rows, accumulation), []
+
+    def take_turns(*_):
+        """The machine's speed drifts by more than a loop adds, so the two loops alternate update by update."""
+        began = clock()
+        next(bare)
+        times.append((began, clock()))
+
+    optimizer.register_step_post_hook(take_turns)
+    with tempfile.TemporaryDirectory() as folder:
+        args = TrainingArguments(
+            folder,
+            num_train_epochs=1,
+            per_device_train_batch_size=BATCH,
+            gradient_accumulation_steps=accumulation,
+            save_strategy="no",
+            report_to=[],
+            disable_tqdm=True,
+            dataloader_pin_memory=False,
+        )
+        TRAINERS[name](model, args, train_dataset=rows, optimizers=(optimizer, None)).train()
+    turns = list(zip(times[WARM_UP:], times[WARM_UP + 1 :], strict=False))
+    own = statistics.median((began - before) - (ended - began) for (_, before), (began, ended) in turns)
+    bare_time = statistics.median(ended - began for began, ended in times[WARM_UP:])
+    return {"own ms per update": own, "bare ms per update": bare_time, "own over bare": own / bare_time}
+
+
+def main():
+    parser = command_line(__doc__, rounds=5)
+    parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    options = parser.parse_args()
+    if options.only:
+        print(json.dumps(measure(options.only, options.workload[0])))
+        return
+    for workload in options.workload:
+        print(f"\n{workload}, on {DEVICE}\n")
+        print_table(compete(TRAINERS, options.rounds, "--workload", workload))
+
+
+if __name__ == "__main__":
+    main()
