@@ -48,7 +48,7 @@ def test(session, group, *arguments):
 
 @nox.session
 def tests(session):
-    """Run the test suite on the newest tested release; add --slow for the real model and the long chaos test."""
+    """Run the test suite on the newest tested release; add --slow for real models and the long tests."""
     test(session, "companions", "-n", "auto", "--maxprocesses=4")
 
 

@@ -3,6 +3,8 @@
 import ast
 import re
 import runpy
+import subprocess
+import sys
 
 import pytest
 
@@ -10,7 +12,9 @@ from tests.harness.case import isolated
 from tests.harness.oracle import RATE, flat, sgd_case
 from tools.cells import ROOT
 
-RECIPES = sorted(path for path in (ROOT / "examples").glob("*.py") if path.stem not in ("quickstart", "toy"))
+RECIPES = sorted(
+    path for path in (ROOT / "examples").glob("*.py") if path.stem not in ("quickstart", "reinforce", "toy")
+)
 
 
 def trainer_class(path):
@@ -42,3 +46,18 @@ def test_the_readme_s_override():
     case = sgd_case("plain", max_steps=1)
     moved = flat(case.train(names["SignDescent"]).model) - flat(case.model())
     assert moved.abs().tolist() == pytest.approx([RATE] * len(moved), rel=1e-4)
+
+
+def test_the_session_s_page(capsys):
+    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "session.md").read_text(), flags=re.S)
+    with isolated():
+        exec(snippet, {})
+    before, after = map(float, re.search(r"^([\d.]+) ([\d.]+)$", capsys.readouterr().out, flags=re.M).groups())
+    assert after < before - 1
+
+
+@pytest.mark.slow
+def test_reinforcement_raises_the_reward():
+    printed = subprocess.run([sys.executable, ROOT / "examples" / "reinforce.py"], capture_output=True, text=True)
+    rewards = [float(value) for value in re.findall(r"reward ([\d.]+)", printed.stdout)]
+    assert sum(rewards[-4:]) / 4 > sum(rewards[:4]) / 4 + 0.2, printed.stderr

@@ -26,7 +26,8 @@ ROWS = [
     {"_residents"},
     {"_crew"},
     {"trainer"},
-    {"_with_loop"},
+    {"_session", "_with_loop"},
+    {"session"},
     {"_doctor", "cli", "__main__", "__init__"},
 ]
 OUTSIDE_COMPAT = sorted(name for name in MODULES if name.split(".")[0] not in ROWS[1])

@@ -9,17 +9,20 @@ if TYPE_CHECKING:
     from looptrainer._with_loop import with_loop
     from looptrainer.options import LoopOptions
     from looptrainer.run import Plan, Run, Window
+    from looptrainer.session import ForwardResult, TrainingSession
     from looptrainer.trainer import LoopTrainer
 
-__all__ = ["LoopOptions", "LoopTrainer", "Plan", "Run", "Window", "with_loop"]
+__all__ = ["ForwardResult", "LoopOptions", "LoopTrainer", "Plan", "Run", "TrainingSession", "Window", "with_loop"]
 __version__ = "0.1.0"
 
 # Imported on first use, so that the command line answers without loading torch.
 _HOMES = {
+    "ForwardResult": "session",
     "LoopOptions": "options",
     "LoopTrainer": "trainer",
     "Plan": "run",
     "Run": "run",
+    "TrainingSession": "session",
     "Window": "run",
     "with_loop": "_with_loop",
 }

@@ -49,6 +49,8 @@ class Crew:
         own: The phases, hooks, `compute_loss` and `_save_checkpoint`, as far as the trainer overrides them.
     """
 
+    in_session = False
+
     def __init__(
         self, trainer: Any, run: Run, stock_loop: Callable[..., Any], residents: Residents, own: list[str]
     ) -> None:
@@ -207,16 +209,23 @@ class Crew:
     @contextmanager
     def step(self, window: Window) -> Iterator[None]:
         """From `on_step_begin` to the optimizer's step."""
-        self._signals.hold()  # no sooner: until now there was no work to lose
         self.recount(window, "windows", "run_step")
         if self._samples:
             self._samples.check(window.batches[0])
         self.ledger.open(window)
-        compat.fire(self._trainer, "on_step_begin")
-        self._inventory.parameters()  # a callback may have changed the model
-        self.trained.update()
+        self._begin_step()
         with self.passes.step(window):
             yield
+
+    def _begin_step(self) -> None:
+        self._signals.hold()  # no sooner: until now there was no work to lose
+        compat.fire(self._trainer, "on_step_begin")
+        self._take_stock()
+
+    def _take_stock(self) -> None:
+        """A callback may have changed the model or the optimizers."""
+        self._inventory.parameters()
+        self.trained.update()
 
     def recount(self, window: Window, *phases: str) -> None:
         # Decided by the class, not by the data, because counting may involve every process.
@@ -268,12 +277,15 @@ class Crew:
         self.feed.settle()
         return updated
 
-    def after_step(self, window: Window, updated: bool) -> None:
-        trainer = self._trainer
+    def _forget_pieces(self) -> None:
         if self._splitter:
             self._splitter.forget()
         if self.unpadder:
             self.unpadder.forget()
+
+    def after_step(self, window: Window, updated: bool) -> None:
+        trainer = self._trainer
+        self._forget_pieces()
         if self._samples and trainer.state.global_step % trainer.loop_options.sample_steps == 0:
             with self._residents.metrics.diverted():
                 self._samples.write(window.batches[0], trainer._get_output_dir(self._run.trial))

@@ -41,6 +41,10 @@ class Guard:
         self._steps = self._in_a_row = self.skipped = 0
         self._labelled = self._learned = False
 
+    def be_strict(self) -> None:
+        """Raise at the first gradient that is not finite, whatever the options say."""
+        self._mode = "raise"
+
     def state(self) -> dict[str, Any]:
         return {"skipped": self.skipped, "in_a_row": self._in_a_row, "learned": self._learned}
 

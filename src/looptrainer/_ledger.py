@@ -96,6 +96,10 @@ class Ledger:
         # DeepSpeed's partial gradient can't be cleared, so there a window is always finished.
         self._substeps_heard = (heard or self._ranks.count == 1) and not self._trainer.is_deepspeed_enabled
 
+    def finish_every_window(self) -> None:
+        """Whatever callbacks ask for."""
+        self._substeps_heard = False
+
     def open(self, window: Window) -> None:
         self._batches, self._sums = window.batches, []
         self._begun = self._ended = 0

@@ -27,11 +27,13 @@ class Setting:
         scale: From the label count that `compute_loss` got, the factor for a mean in its result.
         weight: The weight of the batch's metrics.
         trains: Whether gradients are being computed.
+        factor: What the loop multiplies the batch's loss by afterwards, and so its metrics' weight too.
     """
 
     scale: Callable[[Any], Any]
     weight: Callable[[], Any]
     trains: bool
+    factor: float = 1
 
 
 def weighted(mean: torch.Tensor, weight: Any) -> torch.Tensor:
@@ -145,7 +147,7 @@ class Objective:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise TypeError(f"loss_and_metrics() must return (loss, dict of metrics), not {result!r:.80}.")
         for name, value in result[1].items():
-            self._trainer.record_metric(name, value, setting.weight())
+            self._trainer.record_metric(name, value, setting.weight() * setting.factor)
         return self._term("loss_and_metrics", result[0], setting, self.backwards > backwards), next(iter(first), None)
 
     def _extra_terms(self, setting: Setting, inputs: Any, outputs: Any) -> Iterator[torch.Tensor]:
@@ -159,7 +161,7 @@ class Objective:
             raise TypeError(f"extra_losses() must return a dict of named losses, not {terms!r:.80}.")
         for name, value in terms.items():
             term = self._term(f"extra_losses()[{name!r}]", value, setting, self.backwards > backwards)
-            self._trainer.record_metric(name, term, setting.weight())
+            self._trainer.record_metric(name, term, setting.weight() * setting.factor)
             yield term
 
     def _term(self, source: str, value: Any, setting: Setting, backpropagated: bool) -> torch.Tensor:

@@ -31,7 +31,7 @@ class Passes:
         self, trainer: Any, run: Run, weighing: Weighing, replay: Replay, trained: Trained, own: list[str]
     ) -> None:
         self._trainer, self._run, self._weighing, self._replay, self._own = trainer, run, weighing, replay, own
-        self._objective = Objective(trainer, [name for name in HOOKS if name in own])
+        self.objective = Objective(trainer, [name for name in HOOKS if name in own])
         self._ranks = Ranks(trainer.accelerator)
         self._window: Window | None = None
         self._setting: Setting | None = None  # of the micro-batch that is running
@@ -63,7 +63,7 @@ class Passes:
             yield
 
     @contextmanager
-    def _micro_batch(self, window: Window, batch: Any, trains: bool) -> Iterator[Setting]:
+    def _micro_batch(self, window: Window, batch: Any, factor: float, trains: bool) -> Iterator[Setting]:
         weights: list[Any] = []
 
         def weight() -> Any:
@@ -71,17 +71,20 @@ class Passes:
                 weights.append(self._weighing.weight(window, batch))
             return weights[0]
 
-        setting = Setting(lambda count: weight() if compat.loss_is_share(self._trainer, count) else 1, weight, trains)
-        calls, own_loss = self._objective.calls, self._objective.hooks or "compute_loss" in self._own
+        def scale(count: Any) -> Any:
+            return weight() if compat.loss_is_share(self._trainer, count) else 1
+
+        setting = Setting(scale, weight, trains, factor)
+        calls, own_loss = self.objective.calls, self.objective.hooks or "compute_loss" in self._own
         with (
             self._replay.micro_batch(batch, gradients=trains),
-            self._objective.applied(setting) if own_loss else nullcontext(),
+            self.objective.applied(setting) if own_loss else nullcontext(),
             shadow(self, "_setting", setting),
         ):
             yield setting
-        if self._objective.hooks and self._objective.calls == calls:
+        if self.objective.hooks and self.objective.calls == calls:
             raise RuntimeError(
-                f"training_step never called compute_loss, so {' and '.join(self._objective.hooks)} would be "
+                f"training_step never called compute_loss, so {' and '.join(self.objective.hooks)} would be "
                 "skipped. Call super().training_step or self.compute_loss in it."
             )
 
@@ -95,21 +98,21 @@ class Passes:
                 for piece in span:
                     inputs = copy.copy(cut.window.batches[piece])  # a step may pop keys, and be run again
                     with cut.around(piece), compat.backward_scaled(self._trainer.accelerator, cut.factors[piece]):
-                        losses.append(weighted(self._gradients(cut.window, piece, inputs), cut.factors[piece]))
+                        losses.append(weighted(self._gradients(cut, piece, inputs), cut.factors[piece]))
                 ledger.end(index, inputs if cut.window is window else window.batches[index])
         return losses
 
-    def _gradients(self, window: Window, index: int, inputs: Any) -> torch.Tensor:
+    def _gradients(self, cut: Cut, index: int, inputs: Any) -> torch.Tensor:
         """Backpropagate one micro-batch; return its part of the window's loss."""
-        backwards, model = self._objective.backwards, self._run.model
+        backwards, model, window = self.objective.backwards, self._run.model, cut.window
         with (
             compat.gradient_sync(self._trainer, model, last=index == len(window.batches) - 1),
-            self._micro_batch(window, window.batches[index], trains=True) as setting,
+            self._micro_batch(window, window.batches[index], cut.factors[index], trains=True) as setting,
         ):
             loss, scaled = self._weighing.run_batch(model, inputs)
         if scaled:
             return loss
-        if self._objective.backwards > backwards:  # a training_step that left the scaling to `backward`
+        if self.objective.backwards > backwards:  # a training_step that left the scaling to `backward`
             return weighted(loss, setting.weight())
         return self._weighing.own_backward_loss(loss)
 
@@ -124,7 +127,7 @@ class Passes:
             model.train()
         with self.one_pass(window):
             for piece, batch in enumerate(window.batches):
-                with cut.around(piece), self._micro_batch(window, batch, trains=False):
+                with cut.around(piece), self._micro_batch(window, batch, cut.factors[piece], trains=False):
                     inputs = trainer._prepare_inputs(copy.copy(batch))
                     with evaluating(model), trainer.compute_loss_context_manager():
                         loss = trainer.compute_loss(model, inputs, **compat.count_keyword(count)).mean()
@@ -147,7 +150,7 @@ class Passes:
         else:
             weight = self._weighing.weight(window, origin(loss, window) if batch is None else batch)
         scaled = weighted(loss.reshape(()), weight)
-        self._objective.backwards += 1
+        self.objective.backwards += 1
         self._weighing.trust_loss()
         self._unaveraged = True
         compat.backward(self._trainer, scaled, retain_graph)

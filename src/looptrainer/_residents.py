@@ -28,6 +28,7 @@ class Residents:
         ended: From the checkpoint that `train()` has chosen.
         carried: What an attempt that ran out of memory leaves to the next.
         reached: Inside `train()`, whether it has got to our loop.
+        crew_class: A session's, while it has `prepare` called.
     """
 
     metrics: Metrics = field(default_factory=Metrics)
@@ -38,6 +39,7 @@ class Residents:
     ended: list[Any] | None = None
     carried: Origin | None = None
     reached: bool | None = None
+    crew_class: type | None = None
 
     def note_reached(self) -> None:
         if self.reached is not None:

@@ -13,13 +13,13 @@ from looptrainer import compat
 from looptrainer._cut import Cut
 from looptrainer._metrics import Metrics
 from looptrainer._notices import Notices
-from looptrainer._weighing import Weighing, labelled
+from looptrainer._weighing import Weighing, terms
 from looptrainer.run import Window
 
 T = TypeVar("T")
 
 
-def _rows(batch: Any) -> int:
+def rows_in(batch: Any) -> int:
     """0 unless every tensor and list has one entry per row."""
     values = batch.values() if isinstance(batch, Mapping) else ()
     lengths = {len(value) for value in values if isinstance(value, (list, tuple, Mapping)) or _has_rows(value)}
@@ -31,8 +31,8 @@ def _has_rows(value: Any) -> bool:
     return isinstance(value, (list, tuple)) or (torch.is_tensor(value) and value.ndim > 0)
 
 
-def _pieces(batch: Any, size: int) -> Iterator[Any]:
-    for start in range(0, _rows(batch), size):
+def pieces_of(batch: Any, size: int) -> Iterator[Any]:
+    for start in range(0, rows_in(batch), size):
         piece = copy.copy(batch)
         piece.update({key: value[start : start + size] for key, value in batch.items() if _has_rows(value)})
         yield piece
@@ -48,7 +48,7 @@ class Splitter:
 
     def run(self, window: Window, parameters: Sequence[torch.Tensor], attempt: Callable[[Cut | None], T]) -> T:
         """`attempt` with no cut, and then with pieces half as large each time that it runs out of memory."""
-        rows = [_rows(batch) for batch in window.batches]
+        rows = [rows_in(batch) for batch in window.batches]
         _, cut, size = self._last if self._last and self._last[0] is window else (None, None, max(rows))
         before = [None if parameter.grad is None else parameter.grad.clone() for parameter in parameters]
         while True:
@@ -81,13 +81,13 @@ class Splitter:
         return int(self._trainer.state.global_step + 1)
 
     def _cut(self, window: Window, size: int) -> Cut:
-        groups = [list(_pieces(batch, size)) for batch in window.batches]
+        groups = [list(pieces_of(batch, size)) for batch in window.batches]
         trial = Window([piece for group in groups for piece in group], window.num_items)
         adds_up = self._weighing.adds_up(trial)
         pieces: list[Any] = []
         spans, shares = [], []
         for group in groups:
-            counts = [self._count(piece) for piece in group]
+            counts = [terms(self._trainer, piece) for piece in group]
             # The mean over no label is NaN.
             kept = [(piece, count) for piece, count in zip(group, counts, strict=True) if count] or [(group[0], 0)]
             spans.append(range(len(pieces), len(pieces) + len(kept)))
@@ -95,10 +95,3 @@ class Splitter:
             shares += [count / max(sum(counts), 1) / len(groups) for _, count in kept]
         # Pieces that weigh the same get 1 / len(pieces) from the loop.
         return Cut(Window(pieces, window.num_items), spans, [1 if adds_up else s * len(pieces) for s in shares])
-
-    def _count(self, piece: Any) -> int:
-        """What the piece's mean loss is a mean over."""
-        labels = piece.get("labels")
-        if not torch.is_tensor(labels) or labels.is_floating_point():
-            return _rows(piece)
-        return int(labelled(labels, shift=labels.ndim > 1 and compat.predicts_next_token(self._trainer)))

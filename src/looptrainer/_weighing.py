@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from fractions import Fraction
 from functools import partial
@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from transformers import Trainer
+from transformers.trainer_pt_utils import find_batch_size
 
 from looptrainer import compat
 from looptrainer._count_use import built_from, depends_on, divided_by
@@ -217,3 +218,11 @@ class Weighing:
 
 def labelled(labels: torch.Tensor, shift: bool) -> torch.Tensor:
     return (labels[..., 1:] if shift else labels).ne(-100).sum()
+
+
+def terms(trainer: Any, batch: Any) -> int:
+    """What the batch's mean loss is a mean over: its labels, or else its rows."""
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    if not torch.is_tensor(labels) or labels.is_floating_point():
+        return int(find_batch_size(labels if torch.is_tensor(labels) else batch) or 1)
+    return int(labelled(labels, shift=labels.ndim > 1 and compat.predicts_next_token(trainer)))

@@ -3,6 +3,15 @@
 This is the only way into `looptrainer._compat`. It is not part of the public API.
 """
 
+from looptrainer._compat.adapters import (
+    adapter_depends_on_base,
+    adapter_settings,
+    adapter_weights,
+    base_tensors,
+    configuration_of,
+    converted_weights,
+    merged,
+)
 from looptrainer._compat.architectures import (
     Task,
     adds_noise_by_length,
@@ -73,9 +82,11 @@ from looptrainer._compat.loaders import (
     workers_hold_position,
 )
 from looptrainer._compat.models import (
+    bare_optimizer,
     can_generate,
     needs_closure,
     predicts_next_token,
+    processor,
     saves_adapter,
     size_remembered,
     tokenizer,
@@ -158,6 +169,7 @@ from looptrainer._compat.step import (
     is_out_of_memory,
     optimizer_state,
     scales_loss,
+    start_scaler,
     step_optimizer,
     step_scheduler,
     sync_fault,

@@ -78,7 +78,8 @@ class LoopTrainer(Trainer):
         Sets `run.model`, `run.dataloader` and `run.plan`. An override must call `super()`.
         """
         own = overridden(self, LoopTrainer, *PHASES, *HOOKS, "compute_loss", "_save_checkpoint")
-        self._loop_crew = Crew(self, run, super()._inner_training_loop, self._loop_residents, own)
+        residents = self._loop_residents
+        self._loop_crew = (residents.crew_class or Crew)(self, run, super()._inner_training_loop, residents, own)
 
     def init_state(self, run: Run) -> None:
         """Set the counters in `self.state`, and `run.epoch` and `run.position` to where training begins."""
@@ -214,6 +215,8 @@ class LoopTrainer(Trainer):
     ) -> TrainOutput:
         """As `Trainer.train`. If it raises, the model is left without hooks and the trainer usable."""
         residents = self._loop_residents
+        if self._loop_crew is not None and self._loop_crew.in_session:
+            raise RuntimeError("This trainer is in a TrainingSession. Close that before train().")
         if resume_from_checkpoint not in (None, False):
             resume_from_checkpoint, residents.ended = choose(self, resume_from_checkpoint)
         try:

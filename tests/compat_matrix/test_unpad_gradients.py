@@ -120,6 +120,12 @@ def test_rows_with_no_label_and_gaps_between_labels():
     assert path_of(said) == FLAT
 
 
+def test_rows_of_equal_length_are_left_as_they_are():
+    distance, said = unpadding_error(tiny("llama"), rows_for("causal", longest=3))
+    assert distance < ROUNDING
+    assert path_of(said) == "as it is"
+
+
 def test_a_head_in_many_chunks(monkeypatch):
     monkeypatch.setattr("looptrainer._unpad.head._LOGITS_AT_ONCE", {"cpu": 64 * 5})
     assert unpadding_error(tiny("llama", tie_word_embeddings=True), rows_for("causal"))[0] < ROUNDING
@@ -211,6 +217,16 @@ def test_a_model_whose_rows_affect_each_other_is_not_regrouped(reason):
     assert len(said) == 1
     assert reason in said[0]
     assert path_of(said) in ("plain", "padded")
+
+
+def test_a_router_s_loss_that_is_switched_on_later_is_not_dropped():
+    class Later(looping(unpad=True)):
+        def run_step(self, run, window):
+            self.model.config.output_router_logits = self.state.global_step > 0
+            super().run_step(run, window)
+
+    with pytest.raises(RuntimeError, match="has changed since"):
+        one_update(Later, tiny("mixtral"), rows_for("causal"), max_steps=2)
 
 
 def test_a_hook_on_a_gradient_sees_the_micro_batches_that_it_would_have():

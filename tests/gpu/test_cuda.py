@@ -9,10 +9,11 @@ import torch
 
 from looptrainer import LoopTrainer
 from tests.harness.architectures import path_of, rows_for, tiny, unpadding_error
-from tests.harness.case import Case, looping
+from tests.harness.case import Case, isolated, looping
 from tests.harness.differential import compare
 from tests.harness.oracle import error, flat, plain_loop, sgd_case
 from tests.harness.runs import assert_resumes_exactly
+from tests.harness.sessions import fed, opened
 
 REHEARSAL = os.environ.get("LOOPTRAINER_TEST_GPU") == "cpu"
 DEVICE = "cpu" if REHEARSAL else "cuda"
@@ -97,3 +98,15 @@ def test_unpadding_gives_the_same_gradient(precision, rounding, side):
     distance, said = unpadding_error(model, rows_for("causal"), side, use_cpu=REHEARSAL, **precision)
     assert distance < rounding
     assert path_of(said) == "flat"
+
+
+@pytest.mark.parametrize("precision", [{}, {"bf16": True}, pytest.param({"fp16": True}, marks=needs_cuda)], ids=str)
+def test_a_session_goes_on_with_the_device_s_generator(precision):
+    case, rows = CASE.but(**precision), CASE.data()
+    with isolated():
+        first, second = fed(opened(case), [rows]), opened(case)
+        first.forward_backward(rows[:5])
+        first.save_state("state")
+        second.load_state("state")
+        assert torch.equal(flat(fed(first, [rows]).model), flat(fed(second, [rows]).model))
+        second.export_weights("model")

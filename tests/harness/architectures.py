@@ -118,6 +118,7 @@ def messages():
 def path_of(said):
     """The slowest way that was taken."""
     ways = {"plain path": "plain", "leaves the padding": "padded", "sorts and trims": "trimmed", "lays rows": "flat"}
+    ways["no padding"] = "as it is"
     return next(way for words, way in ways.items() if any(words in message for message in said))
 
 

@@ -14,7 +14,7 @@ from looptrainer._checkpoint.registry import Registry
 from looptrainer._shadow import shadow
 
 
-def _path(folder: str | Path, rank: int) -> Path:
+def state_path(folder: str | Path, rank: int) -> Path:
     return Path(folder, f"looptrainer_state{f'_{rank}' if rank else ''}.safetensors")
 
 
@@ -34,14 +34,14 @@ class Additions:
         """From this process's file; a process that the saving run didn't have takes the main one's."""
         if checkpoint is None or manifest.is_stale(Path(checkpoint)):
             return None
-        paths = [_path(checkpoint, trainer.args.process_index), _path(checkpoint, 0)]
+        paths = [state_path(checkpoint, trainer.args.process_index), state_path(checkpoint, 0)]
         return next((codec.read(path, section, trainer.args.device) for path in paths if path.exists()), None)
 
     def write(self, trainer: Any, folder: Path, progress: dict[str, Any] | None) -> None:
         frozen = self.trainable_only and self.frozen.digests
         sections = {"progress": progress, "registered": self.registry.state(), "frozen": frozen}
         if filled := {name: value for name, value in sections.items() if value}:
-            codec.write(_path(folder, trainer.args.process_index), filled)
+            codec.write(state_path(folder, trainer.args.process_index), filled)
 
     def check_frozen(self, trainer: Any, checkpoint: str) -> None:
         """Refuse to load trained weights onto other frozen ones than they were trained with."""

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from transformers import PretrainedConfig
 
-from looptrainer._compat.models import predicts_next_token, saves_adapter
+from looptrainer._compat.models import predicts_next_token, saves_adapter, uncompiled
 
 Task = Literal["next token", "token", "row"]
 _TASKS: dict[str, Task] = {
@@ -27,7 +27,7 @@ _SPARSE_ATTENTION = re.compile(r"^(index_|indexer_|compress_|lsh_|num_landmarks|
 
 def core_model(trainer: Any) -> Any:
     """Inside PEFT's wrapper."""
-    return trainer.model.get_base_model() if saves_adapter(trainer.model) else trainer.model
+    return uncompiled(trainer.model).get_base_model() if saves_adapter(trainer.model) else trainer.model
 
 
 def task_of(trainer: Any) -> Task | None:

@@ -59,10 +59,14 @@ def can_generate(model: Any) -> bool:
     return hasattr(model, "generate") and getattr(model, "can_generate", lambda: True)()
 
 
-def tokenizer(trainer: Any) -> Any:
+def processor(trainer: Any) -> Any:
+    """The trainer's tokenizer or processor, or else its collator's."""
     found = trainer.processing_class if hasattr(trainer, "processing_class") else trainer.tokenizer  # from 4.46
-    if found is None:
-        return getattr(trainer.data_collator, "tokenizer", None)
+    return getattr(trainer.data_collator, "tokenizer", None) if found is None else found
+
+
+def tokenizer(trainer: Any) -> Any:
+    found = processor(trainer)
     return getattr(found, "tokenizer", found)  # a processor holds one
 
 

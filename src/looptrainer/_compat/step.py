@@ -165,6 +165,12 @@ def step_optimizer(trainer: Any, closure: Any) -> None:
         _stepper(trainer.optimizer).step(*(() if closure is None else (closure,)))
 
 
+def start_scaler(trainer: Any) -> None:
+    """fp16's scaler makes its scale in the first backward pass, and can't unscale gradients that were loaded."""
+    if scales_loss(trainer):
+        trainer.accelerator.scaler.scale(torch.zeros((), device=trainer.args.device))
+
+
 def finish_scaler(trainer: Any) -> None:
     """fp16's scaler refuses to unscale again until it is updated, which only the optimizer's own step does."""
     scaler = trainer.accelerator.scaler

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
@@ -120,9 +120,9 @@ def labelled_loss(model: Any, head: Head) -> AbstractContextManager[None]:
             return hidden.new_zeros(len(hidden), 1, head.width)
 
         with shadow(head.module, "forward", score):
-            forward(*args, **kwargs)
-        if len(sums) != 1:
-            raise RuntimeError(f"The model called its output layer {len(sums)} times. Leave unpad off for it.")
+            outputs = forward(*args, **kwargs)
+        if len(sums) != 1 or (isinstance(outputs, Mapping) and torch.is_tensor(outputs.get("aux_loss"))):
+            raise RuntimeError("The model's head or loss has changed since unpad=True tried it. Leave it off.")
         divisor = count if head.uses_count and count is not None else len(targets)
         return CausalLMOutput(loss=sums[0] / (divisor.to(sums[0].device) if torch.is_tensor(divisor) else divisor))
 

@@ -39,10 +39,15 @@ class _Grouping:
 
 
 class Unpadder:
-    """Takes, for each window, the shortest way that is exact, and says once which that is."""
+    """Takes, for each window, the shortest way that is exact, and says once which that is.
+
+    Attributes:
+        by_label: Every label weighs the same, even where the loop would weigh micro-batches equally.
+    """
 
     def __init__(self, trainer: Any, notices: Notices) -> None:
         self._trainer, self._notices, self._ranks = trainer, notices, Ranks(trainer.accelerator)
+        self.by_label = False
         self._obstacle = trainer_obstacle(trainer)
         self._made: list[tuple[Fingerprint, list[Group], Cut]] = []
 
@@ -104,8 +109,11 @@ class Unpadder:
             raise Inexact(f"the model's attention changes with a batch's width beyond {shortcuts.steady} tokens")
         return survey(batches, shortcuts.task, shortcuts.model, whole=shortcuts.is_sft)
 
-    def _grouping(self, shortcuts: Shortcuts, window: Window, adds_up: Callable[[Window], bool]) -> _Grouping:
+    def _grouping(self, shortcuts: Shortcuts, window: Window, adds_up: Callable[[Window], bool]) -> _Grouping | None:
         rows = self._rows(shortcuts, window.batches)
+        if sum(map(len, rows)) == sum(batch["input_ids"].numel() for batch in window.batches):
+            self._notices.tell(f"unpad=True runs windows that have no padding as they are{_logits(shortcuts)}.")
+            return None
         layouts = self._layouts(shortcuts, rows)
         weights = None if self._loss_adds_up(shortcuts, window, rows, adds_up) else self._weights(window, rows)
         # A piece's loss is one mean, so its labels must weigh the same.
@@ -123,7 +131,7 @@ class Unpadder:
 
     def _layouts(self, shortcuts: Shortcuts, rows: Sequence[Row]) -> dict[bool, Layout]:
         """By whether they are flat."""
-        layouts, logits = {}, ", and computes logits only where there is a label" * shortcuts.spares_logits
+        layouts, logits = {}, _logits(shortcuts)
         try:
             layouts[True] = shortcuts.layout(True, rows)
         except Inexact as fault:
@@ -148,8 +156,9 @@ class Unpadder:
         sample, _ = shortcuts.builder.piece(window.batches, [shortest], Layout(False, "restart"))
         return adds_up(Window([sample, sample], window.num_items))
 
-    @staticmethod
-    def _weights(window: Window, rows: Sequence[Row]) -> list[float]:
+    def _weights(self, window: Window, rows: Sequence[Row]) -> list[float]:
+        if self.by_label:
+            return [1 / sum(row.labels for row in rows)] * len(window.batches)
         counts: Counter[int] = Counter()
         for row in rows:
             counts[row.batch] += row.labels
@@ -196,6 +205,10 @@ class Unpadder:
         except Inexact:
             pass
         return batch, shortcuts.sparing_logits
+
+
+def _logits(shortcuts: Shortcuts) -> str:
+    return ", and computes logits only where there is a label" * shortcuts.spares_logits
 
 
 @contextmanager

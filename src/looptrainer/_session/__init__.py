@@ -1,0 +1,1 @@
+"""What `TrainingSession` adds to the loop."""

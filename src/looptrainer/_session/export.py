@@ -1,0 +1,57 @@
+"""Write a model that plain `from_pretrained` loads, from a copy, so that the one in training is not touched."""
+
+from __future__ import annotations
+
+import copy
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from transformers import PreTrainedModel
+
+from looptrainer import compat
+from looptrainer._checkpoint import disk
+from looptrainer._session import weights
+
+
+def _on_cpu(model: torch.nn.Module) -> Any:
+    """A deep copy that takes no memory on the device."""
+    copies: dict[int, Any] = {id(buffer): buffer.detach().to("cpu", copy=True) for buffer in model.buffers()}
+    for parameter in model.parameters():
+        copies[id(parameter)] = torch.nn.Parameter(parameter.detach().to("cpu", copy=True), parameter.requires_grad)
+    for module in model.modules():  # such as accelerate's autocast, which refuses to be copied
+        copies |= {id(forward): forward for name, forward in vars(module).items() if name.endswith("forward")}
+    return copy.deepcopy(model, copies)
+
+
+def export(trainer: Any, folder: Path, checkpoint: Path | None) -> None:
+    """`folder` appears whole, or not at all."""
+    model = compat.uncompiled(trainer.model)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"{folder} exists and is not an empty folder. Export to a new one.")
+    if not all(parameter.is_floating_point() or parameter.is_complex() for parameter in model.parameters()):
+        raise ValueError("A quantised model can't be merged. Save its adapter with session.model.save_pretrained().")
+    model = _on_cpu(model)
+    if checkpoint is not None:
+        weights.source(model, checkpoint).load()
+    if compat.saves_adapter(model):
+        model = compat.merged(model)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+        staged = Path(scratch, "model")
+        staged.mkdir()
+        if isinstance(model, PreTrainedModel):
+            model.save_pretrained(staged, safe_serialization=True)
+        else:
+            tensors = {name: value.contiguous().clone() for name, value in model.state_dict().items()}
+            save_file(tensors, staged / "model.safetensors", metadata={"format": "pt"})
+        if (processor := compat.processor(trainer)) is not None:
+            processor.save_pretrained(staged)
+        disk.sync_tree(staged)
+        if folder.exists():
+            folder.rmdir()
+        os.replace(staged, folder)
+    disk.sync(folder.parent)

@@ -1,0 +1,317 @@
+"""`TrainingSession`: a trainer's phases, driven one call at a time."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from transformers import Trainer
+
+from looptrainer import compat
+from looptrainer._notices import logger
+from looptrainer._session import weights
+from looptrainer._session.chance import Chance
+from looptrainer._session.crew import LossFunction, SessionCrew
+from looptrainer._session.export import export
+from looptrainer._session.intake import window_of
+from looptrainer._session.state import State
+from looptrainer._shadow import shadow
+from looptrainer.run import Run
+from looptrainer.trainer import LoopTrainer
+
+__all__ = ["ForwardResult", "TrainingSession"]
+
+Folder = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class ForwardResult:
+    """Of the rows given to one call.
+
+    Attributes:
+        loss: Their mean loss.
+        tokens: What that is a mean over: labelled tokens, or rows where each has one label or none.
+        metrics: What the loss recorded, by `record_metric`, `loss_and_metrics`, `extra_losses` or `loss_fn`.
+    """
+
+    loss: float
+    tokens: int
+    metrics: Mapping[str, float]
+
+
+class TrainingSession:
+    """Runs a `LoopTrainer`'s phases when you call for them, in place of its `train()`. It needs no dataset.
+
+        with TrainingSession(trainer, max_steps=100) as session:
+            for rows in source:
+                session.forward_backward(rows)
+                session.optim_step()
+
+    `rows` is a list of what the trainer's collator takes, or a collated batch. Misuse raises before anything
+    changes. After a failure that may have changed something, the session refuses all further work.
+    """
+
+    def __init__(self, trainer: LoopTrainer, *, max_steps: int) -> None:
+        """The schedule is built for `max_steps` updates."""
+        _check(trainer, max_steps)
+        self._trainer: Any = trainer
+        self._max_steps, self._run, self._lock = max_steps, Run(), threading.Lock()
+        self._failure: str | None = None
+        self._closed = False
+        self._chance = Chance(trainer)
+        try:
+            with self._chance.drawing(lasting=True):
+                self._set_up()
+        except BaseException:
+            self._release()
+            raise
+
+    @property
+    def step(self) -> int:
+        """Updates made so far."""
+        return int(self._run_state.global_step)
+
+    @property
+    def pending_batches(self) -> int:
+        """Micro-batches since the last update."""
+        return len(self._crew.pending.batches)
+
+    @property
+    def max_steps(self) -> int:
+        return self._max_steps
+
+    @property
+    def model(self) -> torch.nn.Module:
+        model: torch.nn.Module = self._trainer.model
+        return model
+
+    @property
+    def optimizer(self) -> torch.optim.Optimizer:
+        optimizer: torch.optim.Optimizer = self._trainer.optimizer
+        return optimizer
+
+    # Training
+
+    def forward(self, rows: Any, loss_fn: LossFunction | None = None) -> ForwardResult:
+        """The loss without dropout. Changes no weight, gradient or generator."""
+        with self._call(draws=False):
+            window, tokens = self._window(rows, self._trainer.args.per_device_eval_batch_size, loss_fn)
+            return _result(*self._crew.measure(window, loss_fn), tokens)
+
+    def forward_backward(self, rows: Any, loss_fn: LossFunction | None = None) -> ForwardResult:
+        """Add the rows' gradient to what is pending.
+
+        `loss_fn(model, batch)` takes the place of the trainer's loss. It returns a micro-batch's mean loss, or
+        that and a dict of metrics.
+        """
+        with self._call():
+            crew = self._crew
+            self._require_steps_left()
+            if crew.defers and self.pending_batches and loss_fn != crew.pending.loss_fn:
+                raise ValueError(
+                    f"{type(self._trainer).__name__} has phases that take a whole window, so every call before an "
+                    "update needs the same loss_fn: one function object, or none."
+                )
+            window, tokens = self._window(rows, self._trainer.args.per_device_train_batch_size, loss_fn)
+            with self._changing("forward_backward"):
+                crew.announce()
+            if crew.defers and loss_fn is None and not crew.has_loss(window):
+                result = ForwardResult(math.nan, tokens, {})
+            elif crew.defers:
+                result = _result(*crew.measure(window, loss_fn), tokens)
+            else:
+                with self._changing("forward_backward"):
+                    result = _result(*crew.backpropagate(window, loss_fn), tokens)
+            crew.keep(window, loss_fn)
+            return result
+
+    def optim_step(self, learning_rate: float | None = None) -> int:
+        """Update by the mean gradient over all that is pending, and return the number of updates made.
+
+        `learning_rate` holds for this update alone; the schedule moves on as it would have.
+        """
+        with self._call():
+            rate = learning_rate
+            if rate is not None and (
+                type(rate) is bool or not isinstance(rate, (int, float)) or not 0 <= rate < math.inf
+            ):
+                raise ValueError(f"learning_rate must be a finite number, 0 or more, not {rate!r}.")
+            self._require_steps_left()
+            if not self.pending_batches:
+                raise RuntimeError("Nothing is pending. Call forward_backward() before optim_step().")
+            with self._changing("optim_step"):
+                self._crew.announce()
+                self._state.note_trained()
+                self._crew.make_update(rate)
+            return self.step
+
+    # Saving and loading
+
+    def save_state(self, folder: Folder) -> None:
+        """Save all that is needed to go on exactly, pending gradients too. An earlier state there is replaced."""
+        with self._call(draws=False):
+            self._state.save(Path(folder))
+
+    def load_state(self, folder: Folder) -> None:
+        """Go on from `save_state`. The session must be fresh, and built as the saved one was."""
+        with self._call():
+            self._require_fresh("load_state")
+            load = self._state.loader(Path(folder))
+            with self._changing("load_state"):
+                load()
+
+    def load_weights(self, folder: Folder) -> None:
+        """Start a fresh session from the weights of a session state, a checkpoint, a model or an adapter."""
+        with self._call(draws=False):
+            self._require_fresh("load_weights")
+            source = weights.source(compat.uncompiled(self.model), Path(folder))
+            with self._changing("load_weights"):
+                source.load()
+                whole = self._state.whole or source.replaces_frozen
+                if self._crew.overrides("prepare", "init_state"):  # which may keep a copy of the weights
+                    self._set_up(again=True)
+                self._state.whole = whole
+
+    def export_weights(self, folder: Folder, checkpoint: Folder | None = None) -> None:
+        """Write the live weights, or those of `checkpoint`, to a new folder for `from_pretrained`. LoRA is merged."""
+        with self._call(draws=False, needs_open=False):
+            if self.pending_batches:
+                raise RuntimeError("Gradients are pending. Call optim_step() before export_weights().")
+            export(self._trainer, Path(folder), None if checkpoint is None else Path(checkpoint))
+
+    # The end
+
+    def close(self) -> None:
+        """Run the trainer's `finalize`, and free the trainer for other work. Pending gradients are dropped."""
+        self._end(finalize=True)
+
+    def __enter__(self) -> TrainingSession:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        self._end(finalize=kind is None)
+
+    def _end(self, finalize: bool) -> None:
+        if self._closed:
+            return
+        with self._call():
+            try:
+                if self.pending_batches and finalize:
+                    logger.warning(f"The session was closed with {self.pending_batches} micro-batches pending.")
+                if finalize:
+                    self._crew.announce()
+                    self._trainer.finalize(self._run)
+            finally:
+                self._release()
+
+    # Inside
+
+    def _set_up(self, again: bool = False) -> None:
+        """Stock's `train()` has work to do before its loop, so that is entered, with `prepare` as the loop."""
+        trainer, run = self._trainer, self._run
+        nothing: Any = range(self._max_steps * trainer.args.gradient_accumulation_steps)
+
+        def prepare(batch_size: int | None = None, **others: Any) -> None:
+            trainer.prepare(run)
+            if trainer._loop_crew is None:
+                raise RuntimeError(f"{type(trainer).__name__}.prepare must call super().prepare(run).")
+            trainer.init_state(run)
+
+        with (
+            shadow(trainer._loop_residents, "crew_class", SessionCrew),
+            shadow(trainer.args, "max_steps", self._max_steps),
+            shadow(trainer.args, "auto_find_batch_size", False),
+            shadow(trainer, "get_train_dataloader", lambda: DataLoader(nothing, collate_fn=lambda _: {})),
+            shadow(trainer, "_inner_training_loop", prepare),
+        ):
+            if again:
+                prepare()
+            else:
+                Trainer.train(trainer)
+        self._run_state = trainer.state  # a later run of the trainer gets another
+        self._crew: SessionCrew = trainer._loop_crew
+        self._crew.begin()
+        self._state = State(trainer, self._crew, self._chance)
+
+    def _release(self) -> None:
+        trainer, self._closed = self._trainer, True
+        if isinstance(crew := trainer._loop_crew, SessionCrew):
+            crew.drop_pending()
+        trainer._loop_crew = None
+        trainer._loop_residents.metrics.reset()
+        trainer._loop_residents.additions.registry.forget_unclaimed()
+        trainer._loop_clean_up()
+
+    @contextmanager
+    def _call(self, draws: bool = True, needs_open: bool = True) -> Iterator[None]:
+        if not self._lock.acquire(blocking=False):
+            raise RuntimeError("Another call of this session is running. A session takes one call at a time.")
+        try:
+            if self._failure is not None:
+                raise RuntimeError(
+                    f"This session failed in {self._failure}, and its state can't be trusted. Build the model and "
+                    "the trainer again, and restore a saved state into a fresh session with load_state()."
+                )
+            if self._closed and needs_open:
+                raise RuntimeError("This session is closed. Open another.")
+            with self._chance.drawing(lasting=draws):
+                yield
+        finally:
+            self._lock.release()
+
+    @contextmanager
+    def _changing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._failure = f"{name}() ({type(error).__name__}: {error!s:.200})"
+            self._release()
+            raise
+
+    def _window(self, rows: Any, size: int, loss_fn: LossFunction | None) -> Any:
+        if loss_fn is not None and not callable(loss_fn):
+            raise TypeError(f"loss_fn must be a function of (model, batch), not {loss_fn!r:.80}.")
+        return window_of(self._trainer, rows, size, own_loss=loss_fn is not None)
+
+    def _require_steps_left(self) -> None:
+        if self.step >= self._max_steps:
+            raise RuntimeError(
+                f"The session has made its max_steps={self._max_steps} updates. To train on, save it and give "
+                "the folder to load_weights() of a new session."
+            )
+
+    def _require_fresh(self, name: str) -> None:
+        if self.step or self.pending_batches:
+            raise RuntimeError(f"{name}() needs a fresh session, and this one has trained. Open another.")
+
+
+def _check(trainer: Any, max_steps: Any) -> None:
+    if not isinstance(trainer, LoopTrainer):
+        raise TypeError(
+            f"TrainingSession needs an instance of LoopTrainer or of a class from with_loop(), not {trainer!r:.80}."
+        )
+    if type(max_steps) is not int or max_steps < 1:
+        raise ValueError(f"max_steps must be a whole number above 0, not {max_steps!r}.")
+    if trainer.args.world_size > 1 or trainer.args.n_gpu > 1 or compat.splits_model(trainer):
+        raise ValueError(
+            "A TrainingSession runs in one process on one device, without FSDP or DeepSpeed. Start it without a "
+            "launcher, and with one GPU in CUDA_VISIBLE_DEVICES."
+        )
+    if trainer._loop_crew is not None:
+        raise RuntimeError("This trainer is in train() or in another session. Close that first.")
+    if (reason := compat.reason_for_stock_loop(trainer)) is not None:
+        raise ValueError(f"{type(trainer).__name__} can't be driven by a session, because {reason}.")
+
+
+def _result(loss: float, metrics: Mapping[str, float], tokens: int) -> ForwardResult:
+    if not math.isfinite(loss):
+        raise RuntimeError(f"The loss of these rows is {loss}. Check them, the loss and the learning rate.")
+    return ForwardResult(loss, tokens, metrics)
