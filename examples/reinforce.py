@@ -1,6 +1,7 @@
-"""Sample, score, update: teach SmolLM2-135M-Instruct to answer briefly, by policy gradient in a TrainingSession."""
+"""Sample, score, update: teach SmolLM2-135M-Instruct to use short words, by policy gradient in a TrainingSession."""
 
 import argparse
+import re
 
 import torch
 from peft import LoraConfig, get_peft_model
@@ -9,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments,
 from looptrainer import LoopTrainer, TrainingSession
 
 QUESTIONS = ["What is a cat?", "Why is the sky blue?", "What is rain?", "How do bees help us?"]
-SAMPLES, MOST_TOKENS = 8, 24
+SAMPLES, MOST_TOKENS = 8, 16
 
 
 def sample(model, tokenizer, question):
@@ -27,9 +28,10 @@ def sample(model, tokenizer, question):
     return {"input_ids": ids, "labels": ids.masked_fill(~labelled, -100)}
 
 
-def reward(batch):
-    """From 0 for an answer that had to be cut off, towards 1 for the shortest."""
-    return 1 - batch["labels"].ne(-100).sum(1) / MOST_TOKENS
+def reward(answer):
+    """The share of its words that have four letters or fewer."""
+    words = re.findall(r"[A-Za-z]+", answer)
+    return sum(len(word) <= 4 for word in words) / max(len(words), 1)
 
 
 def policy_loss(model, batch):
@@ -48,17 +50,17 @@ def main():
     set_seed(0)
     tokenizer, model = (kind.from_pretrained(options.model) for kind in (AutoTokenizer, AutoModelForCausalLM))
     model = get_peft_model(model.float(), LoraConfig(r=8, lora_alpha=32, target_modules="all-linear"))
-    settings = {"learning_rate": 5e-4, "lr_scheduler_type": "constant", "report_to": [], "disable_tqdm": True}
+    settings = {"learning_rate": 1e-3, "lr_scheduler_type": "constant", "report_to": [], "disable_tqdm": True}
     trainer = LoopTrainer(model, TrainingArguments("outputs/reinforce", **settings))
 
     with TrainingSession(trainer, max_steps=options.steps) as session:
         while session.step < session.max_steps:
             batch = sample(session.model, tokenizer, QUESTIONS[session.step % len(QUESTIONS)])
-            rewards = reward(batch)
+            answers = [tokenizer.decode(labels[labels != -100]) for labels in batch["labels"]]
+            rewards = torch.tensor([reward(answer) for answer in answers])
             batch["advantage"] = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
             session.forward_backward(batch, loss_fn=policy_loss)
-            example = tokenizer.decode([token for token in batch["labels"][0].tolist() if token != -100])
-            print(f"step {session.optim_step():2}  reward {rewards.mean():.2f}  {example!r:.80}", flush=True)
+            print(f"step {session.optim_step():2}  reward {rewards.mean():.2f}  {answers[0]!r:.80}", flush=True)
 
 
 if __name__ == "__main__":
