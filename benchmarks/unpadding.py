@@ -22,13 +22,13 @@ from looptrainer import LoopOptions, LoopTrainer, with_loop
 CUDA = torch.cuda.is_available()
 MODEL = "HuggingFaceTB/SmolLM2-1.7B" if CUDA else "HuggingFaceTB/SmolLM2-135M"
 DATA = Path(__file__).parents[2] / "shared" / "data"
-LONGEST, EQUAL_LENGTH, HELD_OUT, ON_A_GPU = 512, 128, 4, 20
-# The file, the batch size, the accumulation, and the updates on a CPU. A GPU makes `ON_A_GPU` times as many.
+LONGEST, EQUAL_LENGTH, HELD_OUT = 512, 128, 4
+# The file, the batch size and the accumulation.
 WORKLOADS = {
-    "instructions 4x4": ("instructions.jsonl", 4, 4, 3),
-    "gsm8k 2x4": ("gsm8k.jsonl", 2, 4, 2),
-    "gsm8k 8x1": ("gsm8k.jsonl", 8, 1, 2),
-    "equal rows 4x2": ("gsm8k.jsonl", 4, 2, 2),
+    "instructions 4x4": ("instructions.jsonl", 4, 4),
+    "gsm8k 2x4": ("gsm8k.jsonl", 2, 4),
+    "gsm8k 8x1": ("gsm8k.jsonl", 8, 1),
+    "equal rows 4x2": ("gsm8k.jsonl", 4, 2),
 }
 UNPAD = {"loop_options": LoopOptions(unpad=True)}
 # The class, its arguments' class, and what is added to each.
@@ -56,7 +56,7 @@ def encoded(tokenizer, record):
 
 def rows_of(options, tokenizer):
     """The rows to train on, and those held out."""
-    name, size, accumulation, updates = WORKLOADS[options.workload[0]]
+    name, size, accumulation = WORKLOADS[options.workload[0]]
     lines = (options.data / name).read_text(encoding="utf-8").splitlines()
     rows = [encoded(tokenizer, json.loads(line)) for line in lines]
     rows = [row for row in rows if row["labels"][-1] != -100]  # TRL would drop them
@@ -65,7 +65,7 @@ def rows_of(options, tokenizer):
         cut = (row["input_ids"][:EQUAL_LENGTH] for row in rows if len(row["input_ids"]) >= EQUAL_LENGTH)
         rows = [{"input_ids": ids, "labels": ids} for ids in cut]
     held_out, rest = rows[:HELD_OUT], rows[HELD_OUT:]
-    count = size * accumulation * updates * (ON_A_GPU if CUDA else 1)
+    count = size * accumulation * options.updates
     return [rest[index % len(rest)] for index in range(count)], held_out
 
 
@@ -104,7 +104,7 @@ def measure(options):
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16 if CUDA else torch.float32)
     model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
     kind, arguments, parts, settings = CONTENDERS[options.only]
-    _, size, accumulation, _ = WORKLOADS[options.workload[0]]
+    _, size, accumulation = WORKLOADS[options.workload[0]]
     if arguments is SFTConfig:
         parts, settings = {**parts, "processing_class": tokenizer}, {**settings, "max_length": None}
     else:
@@ -140,6 +140,7 @@ def main():
     parser.add_argument("--data", type=Path, default=DATA, help="the folder of instructions.jsonl and gsm8k.jsonl")
     parser.add_argument("--model", default=MODEL, help="default: %(default)s")
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--updates", type=int, default=40 if CUDA else 2, help="default: %(default)s")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the speeds")
     options = parser.parse_args()
     if missing := {WORKLOADS[name][0] for name in options.workload} - {path.name for path in options.data.glob("*")}:

@@ -263,7 +263,8 @@ class Crew:
         return compat.clip_measured(trainer, *measured)
 
     def zero_gradients(self) -> None:
-        self._inventory.zero_gradients(look_again=bool(self.own))  # else no gradient is newer than the guard's look
+        just_listed = not (self.own or self.ledger.abandoned or self.in_session)  # for the guard
+        self._inventory.zero_gradients(look_again=not just_listed)
         self.trained.zero_outside()
 
     def update(self, window: Window) -> bool:

@@ -91,4 +91,5 @@ def test_every_draw_shows_in_the_generators_states():
             value = draw()
             assert dice.states() != before
             dice.set(before)
+            assert dice.states() == before
             assert draw() == value

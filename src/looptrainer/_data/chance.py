@@ -78,6 +78,7 @@ class _Globals:
     def __init__(self) -> None:
         self._memories: dict[str, Any] = {}
         self._states: States = {}
+        self._has_spares = False
 
     def read(self) -> States:
         for kind, memory in (("python", _python_memory()), ("numpy", _numpy_memory()), ("torch", None)):
@@ -85,7 +86,8 @@ class _Globals:
                 state = _KINDS[kind][0](_GLOBAL[kind])
                 self._states[kind] = kind, state
                 # NumPy keeps a spare normal number elsewhere, and handing it out changes nothing that is seen here.
-                self._memories[kind] = None if kind == "numpy" and state[3] else memory
+                self._has_spares |= kind == "numpy" and (memory is None or bool(state[3]))
+                self._memories[kind] = None if kind == "numpy" and self._has_spares else memory
         return dict(self._states)
 
 
