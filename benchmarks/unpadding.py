@@ -141,6 +141,7 @@ def main():
     parser.add_argument("--model", default=MODEL, help="default: %(default)s")
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--updates", type=int, default=40 if CUDA else 2, help="default: %(default)s")
+    parser.add_argument("--without", nargs="+", default=[], choices=CONTENDERS.keys() - {"stock", "unpad"})
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the speeds")
     options = parser.parse_args()
     if missing := {WORKLOADS[name][0] for name in options.workload} - {path.name for path in options.data.glob("*")}:
@@ -149,9 +150,9 @@ def main():
         print(json.dumps(measure(options)))
         return
     device = f"{torch.cuda.get_device_name()}, bf16" if CUDA else f"{torch.get_num_threads()} CPU cores, fp32"
-    results = {}
+    results, contenders = {}, [name for name in CONTENDERS if name not in options.without]
     for workload in options.workload:
-        results[workload] = runs = compete(CONTENDERS, options.rounds, "--workload", workload)
+        results[workload] = runs = compete(contenders, options.rounds, "--workload", workload)
         least = statistics.median([run.pop("floor") for each in runs.values() for run in each])
         print(f"\n{workload}, {options.model}, {device}\n")
         print_table(runs, digits=3)

@@ -5,11 +5,13 @@ from contextlib import ExitStack
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 from transformers import TrainerCallback
 
 from looptrainer import LoopTrainer
 from looptrainer._data.chance import Dice
+from tests.harness import stock
 from tests.harness.case import Case
 from tests.harness.differential import compare
 from tests.harness.runs import given
@@ -35,6 +37,7 @@ def calls_in_a_step(case, owner, *names):
     return counts[2] - counts[1]
 
 
+@pytest.mark.skipif(stock.between("4.46", "4.46.2"), reason="stock reads each micro-batch's label count")
 def test_reads_from_the_device_don_t_grow_with_the_accumulation():
     cases = (CASE.but(task="plain", gradient_accumulation_steps=size) for size in (1, 6))
     reads = [calls_in_a_step(case, torch.Tensor, "item", "tolist", "__bool__", "__float__") for case in cases]

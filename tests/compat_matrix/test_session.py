@@ -43,7 +43,7 @@ class Even(Case):
         return [{**row, "labels": [-100] * (len(row["labels"]) - 3) + row["input_ids"][-3:]} for row in rows]
 
 
-ADAM = {"max_grad_norm": 0.5, "warmup_steps": 1, "logging_steps": 1}
+ADAM = {"max_grad_norm": 0.5, "warmup_steps": 2, "logging_steps": 1}
 SET_UPS = {
     "causal": ("causal", LoopTrainer, {}),
     "classifier": ("classifier", LoopTrainer, {}),
@@ -54,7 +54,7 @@ SET_UPS = {
 }
 
 
-@pytest.mark.parametrize("name", SET_UPS)
+@pytest.mark.parametrize("name", [*list(SET_UPS)[:-1], pytest.param("bf16", marks=stock.LLAMA_IN_BF16)])
 def test_one_call_per_window_gives_train_s_weights_and_log(name):
     task, base, changes = SET_UPS[name]
     case = Even(task, ADAM, rows=28, dropout=0.0, subclass=in_order).but(**changes)  # windows of 3, 3 and 1

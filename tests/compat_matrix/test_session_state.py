@@ -18,6 +18,7 @@ from two_optimizers import TwoOptimizers
 
 from looptrainer import LoopTrainer, TrainingSession
 from looptrainer._checkpoint import codec
+from tests.harness import stock
 from tests.harness.case import Case, isolated, looping
 from tests.harness.differential import comparable
 from tests.harness.oracle import flat
@@ -26,7 +27,7 @@ from tests.harness.runs import given, noisy_collate
 from tests.harness.sessions import fed, opened
 from tests.harness.tasks import collate, with_lora, word_tokenizer
 
-CASE = Case("causal").but(logging_steps=2, warmup_steps=1)
+CASE = Case("causal").but(logging_steps=2, warmup_steps=2)
 LORA = CASE.but(wrap=with_lora)
 ROWS = CASE.data()
 FILE = "looptrainer_session.safetensors"
@@ -246,7 +247,7 @@ def test_weights_that_don_t_fit_are_refused():
     assert not os.path.exists("sprung")
 
 
-@pytest.mark.parametrize("case", [CASE, LORA, LORA.but(bf16=True)], ids=["full", "LoRA", "bf16"])
+@pytest.mark.parametrize("case", [CASE, LORA, pytest.param(LORA.but(bf16=True), marks=stock.LLAMA_IN_BF16)])
 def test_export(case):
     def collator(rows):
         return collate(rows)

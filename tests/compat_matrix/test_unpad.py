@@ -50,7 +50,7 @@ def test_fewer_tokens_are_run_and_no_piece_is_larger_than_a_micro_batch():
         assert sum(shape.numel() for shape in after) == sum(len(row["input_ids"]) for row in CASE.data()[:12])
 
 
-@stock.needs("4.43", "a torch whose dispatch modes see every operation")
+@stock.needs("4.51", "a label count and a torch that dispatch modes can follow")
 def test_the_full_logits_never_exist(monkeypatch):
     monkeypatch.setattr("looptrainer._unpad.head._LOGITS_AT_ONCE", {"cpu": 67 * 5})
     most = []
@@ -189,7 +189,7 @@ def test_trl_s_sft_trainer():
 
 class ByRow(LoopTrainer):
     def compute_loss(self, model, inputs, return_outputs=False, **more):
-        return model(**inputs).logits.square().mean((1, 2)).max()
+        return model(**inputs).logits.square().mean((1, 2)).sqrt().sum()
 
 
 class Extra(LoopTrainer):

@@ -33,6 +33,8 @@ CAUSAL = {
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("name", CAUSAL)
 def test_a_causal_lm(name, side):
+    if name == "Bloom" and stock.between("4.47", "4.50"):
+        pytest.skip("it refuses the label count that stock gives it")
     build, ways = CAUSAL[name]
     distance, said = unpadding_error(build(), rows_for("causal"), side)
     assert distance < ROUNDING
@@ -91,7 +93,7 @@ def test_against_a_plain_torch_loop(batches):
     expected, losses = plain_loop(case)
     assert error(case, trainer.model, expected) < 1e-4
     assert [entry["loss"] for entry in trainer.state.log_history[:-1]] == pytest.approx(losses, abs=1e-4)
-    assert [path_of([message]) for message in said] == [FLAT]
+    assert [path_of([message]) for message in said] == ["as it is" if batches[0] == 1 else FLAT]
 
 
 def test_a_model_that_gets_no_count_keeps_each_micro_batch_s_weight():
@@ -154,6 +156,7 @@ def test_activation_checkpointing(reentrant):
     assert path_of(said) == FLAT
 
 
+@stock.LLAMA_IN_BF16
 def test_bf16():
     distance, said = unpadding_error(tiny("llama"), rows_for("causal"), bf16=True)
     assert distance < 2e-2

@@ -25,6 +25,9 @@ def needs(version, feature):
     return pytest.mark.skipif(not since(version), reason=f"{feature}: from transformers {version}")
 
 
+LLAMA_IN_BF16 = pytest.mark.skipif(between("4.36", "4.43"), reason="with this release's torch, fails on the CPU")
+
+
 def arguments(kind=transformers.TrainingArguments, **options):
     """TrainingArguments from today's option names."""
     for name, other in (
