@@ -19,7 +19,10 @@ CAPS = {"attn_logit_softcapping": 0.05, "final_logit_softcapping": 1.0}
 CAUSAL = {
     "Llama": (partial(tiny, "llama"), {FLAT}),
     "Qwen3": (partial(tiny, "qwen3"), {FLAT}),
-    "Gemma 2": (partial(tiny, "gemma2", attention="eager", **CAPS), {FLAT}),
+    "Gemma 2": (
+        partial(tiny, "gemma2", attention="eager", **CAPS),
+        {FLAT} if stock.since("4.45") else {FLAT, "padded"},
+    ),
     "Cohere": (partial(tiny, "cohere"), {FLAT}),  # scales its logits
     "Mixtral": (partial(tiny, "mixtral"), {FLAT}),
     "sliding window": (partial(tiny, "mistral", sliding_window=8), {"trimmed"}),
