@@ -97,6 +97,10 @@ class Crew:
     def overrides(self, *names: str) -> bool:
         return bool(self.own) and any(name in self.own for name in names)
 
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        return [*self._inventory.parameters(), *self.trained.outside]
+
     # The run
 
     def start(self) -> tuple[int, int]:
@@ -238,7 +242,7 @@ class Crew:
 
         if self._splitter is None:
             return attempt()
-        return self._splitter.run(window, [*self._inventory.parameters(), *self.trained.outside], attempt)
+        return self._splitter.run(window, self.parameters, attempt)
 
     def cut(self, window: Window, split: Cut | None = None) -> Cut:
         """The pieces to run. Those that a lack of memory has called for (`split`) stand."""

@@ -24,7 +24,6 @@ def installed(package: str) -> str | None:
         return None
 
 
-@cache
 def number(version: str) -> tuple[int, ...]:
     """Major, minor and patch, so that 5.3.0.dev0 and 2.0.0.post4+cpu compare as their releases."""
     return (*Version(version).release, 0, 0)[:3]

@@ -87,10 +87,6 @@ class SessionCrew(Crew):
         return labelled or self.overrides("compute_loss", "loss_and_metrics") or not self.overrides("compute_gradients")
 
     @property
-    def parameters(self) -> list[torch.Tensor]:
-        return [*self._inventory.parameters(), *self.trained.outside]
-
-    @property
     def declared(self) -> list[dict[str, Any]]:
         return self._handover.declared
 

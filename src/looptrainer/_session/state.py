@@ -75,7 +75,7 @@ class State:
             "weights": {name: each for name, each in tensors_of(self._model).items() if name not in digests},
             "optimizer": trainer.optimizer.state_dict(),
             "registered": self._registry.state(),
-            "pending": {**vars(pending), "gradients": [_dense(parameter.grad) for parameter in crew.parameters]},
+            "pending": {**vars(pending), "gradients": [_savable(parameter.grad) for parameter in crew.parameters]},
             "progress": self._progress(),
         }
         staged = folder / f".{FILE}.new"
@@ -153,6 +153,6 @@ class State:
             compat.start_scaler(self._trainer)
 
 
-def _dense(gradient: torch.Tensor | None) -> Any:
+def _savable(gradient: torch.Tensor | None) -> Any:
     """A sparse one as its indices and values."""
     return (gradient._indices(), gradient._values()) if gradient is not None and gradient.is_sparse else gradient
