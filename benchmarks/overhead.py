@@ -3,6 +3,7 @@
 import copy
 import json
 import statistics
+import sys
 import tempfile
 import time
 
@@ -21,7 +22,35 @@ WORKLOADS = {
     "8 layers": (8, 64, 1, 300),
     "8 layers, accumulation 4": (8, 64, 4, 100),
 }
-TRAINERS = {"stock": Trainer, "LoopTrainer": LoopTrainer}
+
+
+class Least(Trainer):
+    """Only the calls that subclasses and callbacks count on: no logging, no checks, nothing for a resume."""
+
+    def train(self):
+        batches, count = iter(self.get_train_dataloader()), self.args.gradient_accumulation_steps
+        schedule = torch.optim.lr_scheduler.LambdaLR(self.optimizer, lambda step: 1 / (1 + step))
+        parameters, self.current_gradient_accumulation_steps = list(self.model.parameters()), count
+        self.state.max_steps = self.state.logging_steps = sys.maxsize
+
+        def fire(*events):
+            for event in events:
+                getattr(self.callback_handler, event)(self.args, self.state, self.control)
+
+        while (window := self.get_batch_samples(batches, count, self.args.device))[0]:
+            for index, batch in enumerate(window[0]):
+                fire("on_substep_end" if index else "on_step_begin")
+                self.training_step(self.model, batch, window[1])
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+            fire("on_pre_optimizer_step")
+            self.optimizer.step()
+            schedule.step()
+            self.optimizer.zero_grad()
+            self.state.global_step += 1
+            fire("on_optimizer_step", "on_step_end")
+
+
+TRAINERS = {"stock": Trainer, "LoopTrainer": LoopTrainer, "stock's methods alone": Least}
 
 
 def adamw(model):

@@ -10,7 +10,9 @@ from looptrainer._compat.adapters import (
     base_tensors,
     configuration_of,
     converted_weights,
+    lora_layers,
     merged,
+    plain_lora,
 )
 from looptrainer._compat.architectures import (
     Task,
@@ -82,6 +84,7 @@ from looptrainer._compat.loaders import (
     workers_hold_position,
 )
 from looptrainer._compat.models import (
+    autocasts,
     bare_optimizer,
     can_generate,
     needs_closure,
@@ -92,6 +95,7 @@ from looptrainer._compat.models import (
     tokenizer,
     trains_plainly,
     uncompiled,
+    watches_operations,
 )
 from looptrainer._compat.parallel import (
     backward_scaled,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sys
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -45,6 +46,25 @@ def adapter_depends_on_base(model: Any) -> str | None:
         if getattr(config, "use_dora", False) or getattr(config, "init_lora_weights", 1) not in (1, 0, "gaussian"):
             return "the adapter was initialised from the present ones"
     return None
+
+
+def lora_layers(model: torch.nn.Module) -> list[Any]:
+    """PEFT's own LoRA layers over torch's own linear ones."""
+    if "peft" not in sys.modules:
+        return []
+    kind = import_module("peft.tuners.lora").Linear
+    layers = (module for module in model.modules() if type(module) is kind)
+    return [layer for layer in layers if type(getattr(layer, "base_layer", None)) is torch.nn.Linear]
+
+
+def plain_lora(layer: Any) -> tuple[Any, Any, Any, float] | None:
+    """The dropout, the two factors and the scale, if these are all that the layer now adds to its base."""
+    if layer.disable_adapters or layer.merged or len(active := layer.active_adapters) != 1:
+        return None
+    (name,), settings = active, vars(layer)
+    if name not in layer.lora_A or name in settings.get("lora_variant", ()) or settings.get("use_dora", {}).get(name):
+        return None
+    return layer.lora_dropout[name], layer.lora_A[name], layer.lora_B[name], layer.scaling[name]
 
 
 def base_tensors(model: Any) -> list[tuple[str, torch.Tensor]]:

@@ -55,6 +55,17 @@ def trains_plainly(module: Any) -> bool:
     return type(module).train in (torch.nn.Module.train, PreTrainedModel.train)
 
 
+def autocasts(device: torch.device) -> bool:
+    if hasattr(torch, "get_autocast_dtype"):  # from torch 2.4
+        return torch.is_autocast_enabled(device.type)
+    return torch.is_autocast_cpu_enabled() if device.type == "cpu" else torch.is_autocast_enabled()
+
+
+def watches_operations() -> bool:
+    """As selective checkpointing does, which keeps a product and refuses one that was then changed in place."""
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
 def can_generate(model: Any) -> bool:
     return hasattr(model, "generate") and getattr(model, "can_generate", lambda: True)()
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from looptrainer import compat
 from looptrainer._unpad.head import labelled_loss, labelled_states
 from looptrainer._unpad.layouts import Builder, Layout
+from looptrainer._unpad.lora import fused
 from looptrainer._unpad.rows import Inexact, Row
 from looptrainer._unpad.trials import Side, Trials
 
@@ -54,6 +55,7 @@ class Shortcuts:
         self.builder = Builder(model, task)
         self._trials = Trials(trainer, task, self.builder)
         self.head = self._trials.head() if task == "next token" else None
+        self._lora_layers = self._trials.lora_layers()
         self._layouts: dict[tuple[bool, Side], Layout | str] = {}
         self.is_sft, self.fuses_head = compat.is_sft(trainer), compat.fuses_head(trainer)
         self.span, self.steady = compat.attention_span(model), compat.steady_length(model)
@@ -62,7 +64,13 @@ class Shortcuts:
     def spares_logits(self) -> bool:
         return self.head is not None and (self.fuses_head or not self.is_sft)
 
-    def sparing_logits(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def sparing(self) -> Iterator[None]:
+        """Around any pass, whatever its layout."""
+        with self._sparing_logits(), fused(self._lora_layers):
+            yield
+
+    def _sparing_logits(self) -> AbstractContextManager[None]:
         if self.head is None or not self.spares_logits:
             return nullcontext()
         return labelled_states(self.model) if self.fuses_head else labelled_loss(self.model, self.head)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import Any, Literal
 
@@ -20,6 +20,7 @@ from looptrainer._modules import evaluating
 from looptrainer._shadow import shadow
 from looptrainer._unpad.head import Head
 from looptrainer._unpad.layouts import Builder, Layout
+from looptrainer._unpad.lora import agrees
 from looptrainer._unpad.rows import IGNORED, Batch, Inexact, Positions, Row
 
 # The hardest padding that a window has. "blind" is on the left, with a label on the first token.
@@ -107,6 +108,12 @@ class Trials:
             raise Inexact("the model's logits don't come from one call of its output layer")
         return given[0], outputs
 
+    def lora_layers(self) -> list[Any]:
+        """Those that may add their product in place."""
+        with suppress(Inexact), self._running(), self._trainer.compute_loss_context_manager():
+            return [layer for layer in compat.lora_layers(self._model) if agrees(layer, self._tolerance)]
+        return []
+
     # The layouts
 
     def layout(self, flat: bool, side: Side, longest: int) -> Layout:
@@ -122,7 +129,7 @@ class Trials:
         return self._nearest([Layout(flat, rule) for rule in rules], batch, rows, expected)
 
     def _nearest(self, layouts: list[Layout], batch: Batch, rows: list[Row], expected: torch.Tensor) -> Layout:
-        found, faults, tolerance = {}, [], self._tolerance()
+        found, faults, tolerance = {}, [], self._tolerance
         for layout in layouts:
             try:
                 with self._running():
@@ -135,6 +142,7 @@ class Trials:
         # Rounding must not decide, or a resumed run could choose otherwise.
         return next(layout for layout in exact if exact[layout] <= max(3 * min(exact.values()), tolerance / 10))
 
+    @cached_property
     def _tolerance(self) -> float:
         halves = (parameter.element_size() < 4 for parameter in self._model.parameters())
         if self._trainer.args.bf16 or self._trainer.args.fp16 or any(halves):

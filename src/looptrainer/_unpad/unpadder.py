@@ -101,7 +101,7 @@ class Unpadder:
     def as_it_is(self, cut: Cut) -> Cut:
         """The same pieces, with logits only where there is a label."""
         shortcuts = self._shortcuts(cut.window.batches)
-        return cut if shortcuts is None else replace(cut, arounds=[shortcuts.sparing_logits] * len(cut.factors))
+        return cut if shortcuts is None else replace(cut, arounds=[shortcuts.sparing] * len(cut.factors))
 
     def _rows(self, shortcuts: Shortcuts, batches: Sequence[Batch]) -> list[Row]:
         widest = max(batch["input_ids"].shape[1] for batch in batches)
@@ -183,7 +183,7 @@ class Unpadder:
         ]
         # Rounded down, so that the last piece, on which processes exchange gradients, is in the last turn.
         spans = [range(*ends) for ends in pairwise(turn * len(groups) // length for turn in range(length + 1))]
-        arounds = [partial(_both, shortcuts.sparing_logits, around) for _, around in built]
+        arounds = [partial(_both, shortcuts.sparing, around) for _, around in built]
         return Cut(Window([inputs for inputs, _ in built], window.num_items), spans, factors, arounds)
 
     def _keeps_padding(self, shortcuts: Shortcuts, reason: str) -> None:
@@ -201,10 +201,10 @@ class Unpadder:
             rows = self._rows(shortcuts, [batch])
             if max(map(len, rows)) <= shortcuts.span and sum(map(len, rows)) <= shortcuts.steady:
                 inputs, around = shortcuts.builder.piece([batch], rows, shortcuts.layout(True, rows))
-                return inputs, partial(_both, shortcuts.sparing_logits, around)
+                return inputs, partial(_both, shortcuts.sparing, around)
         except Inexact:
             pass
-        return batch, shortcuts.sparing_logits
+        return batch, shortcuts.sparing
 
 
 def _logits(shortcuts: Shortcuts) -> str:
