@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -21,26 +22,26 @@ class Inventory:
 
     def __init__(self, trainer: Any, run: Run) -> None:
         self._trainer, self._run = trainer, run
-        self._holders: list[dict[str, Any]] = []
-        self._modules: list[torch.nn.Module] = []
         self._listed()
 
-    def _contents(self) -> list[int]:
-        return [id(self._run.model), *map(id, chain.from_iterable(map(dict.values, self._holders)))]
+    def _contents(self) -> Iterator[object]:
+        """The model comes last, so that a longer or shorter list differs somewhere."""
+        return chain(*self._views, (self._run.model,))
 
     def _listed(self) -> None:
         model = self._run.model
-        self._modules, self._parameters = list(model.modules()), list(model.parameters())  # held: ids stay theirs
+        self._modules, self._parameters = list(model.modules()), list(model.parameters())
         holders = [holder for module in self._modules for holder in (module._modules, module._parameters)]
         self._can_tell = all(isinstance(holder, dict) for holder in holders)  # TorchScript's are not
-        self._holders = holders if self._can_tell else []
-        self._known = self._contents()
+        self._views = [holder.values() for holder in holders if holder] if self._can_tell else []
+        self._empty = [holder for holder in holders if not holder]
+        self._known = list(self._contents())
         self._size = compat.size_remembered(self._trainer)
         self._trains_plainly = all(map(compat.trains_plainly, self._modules))
 
     def parameters(self) -> list[torch.nn.Parameter]:
         """As they are now. The rest of this class goes by the last call."""
-        if not self._can_tell or self._contents() != self._known:
+        if not self._can_tell or any(self._empty) or not all(map(is_, self._contents(), self._known)):
             self._listed()
         return self._parameters
 
