@@ -44,14 +44,24 @@ def _unwatched(module: Any) -> bool:
     return plain and "forward" not in vars(module) and not any(hooks)
 
 
-def _fused(layer: Any, inputs: torch.Tensor) -> torch.Tensor | None:
-    if (parts := compat.plain_lora(layer)) is None or compat.watches_operations():
+def _parts(layer: Any) -> tuple[Any, Any, Any, float] | None:
+    if (parts := compat.plain_lora(layer)) is None:
         return None
-    base, (dropout, down, up, scale) = layer.base_layer, parts
+    base, (_, down, up, _) = layer.base_layer, parts
     if not all(map(_unwatched, (base, down, up))) or up.bias is not None:
         return None
-    trains_base = base.weight.requires_grad or (base.bias is not None and base.bias.requires_grad)
-    if trains_base or not (inputs.dtype == down.weight.dtype or compat.autocasts(inputs.device)):
+    return None if base.weight.requires_grad or (base.bias is not None and base.bias.requires_grad) else parts
+
+
+def suits(layer: Any) -> bool:
+    return _parts(layer) is not None
+
+
+def _fused(layer: Any, inputs: torch.Tensor) -> torch.Tensor | None:
+    if (parts := _parts(layer)) is None or compat.watches_operations():
+        return None
+    base, (dropout, down, up, scale) = layer.base_layer, parts
+    if inputs.dtype != down.weight.dtype and not compat.autocasts(inputs.device):
         return None
     rows = inputs.reshape(-1, inputs.shape[-1])
     dropped = dropout(rows)
@@ -67,7 +77,7 @@ def _forward(layer: Any, inputs: torch.Tensor, *args: Any, **kwargs: Any) -> Any
 
 def agrees(layer: Any, tolerance: float) -> bool:
     """With the installed PEFT's own result. The second factor is replaced, as it begins at zero."""
-    if (parts := compat.plain_lora(layer)) is None or not all(map(_unwatched, parts[1:3])):
+    if (parts := _parts(layer)) is None:
         return False
     inputs, up = torch.randn(2, 3, layer.base_layer.in_features).to(layer.base_layer.weight), parts[2]
     with shadow(up, "_parameters", {**up._parameters, "weight": torch.nn.Parameter(torch.randn_like(up.weight))}):

@@ -20,7 +20,7 @@ from looptrainer._modules import evaluating
 from looptrainer._shadow import shadow
 from looptrainer._unpad.head import Head
 from looptrainer._unpad.layouts import Builder, Layout
-from looptrainer._unpad.lora import agrees
+from looptrainer._unpad.lora import agrees, suits
 from looptrainer._unpad.rows import IGNORED, Batch, Inexact, Positions, Row
 
 # The hardest padding that a window has. "blind" is on the left, with a label on the first token.
@@ -109,9 +109,11 @@ class Trials:
         return given[0], outputs
 
     def lora_layers(self) -> list[Any]:
-        """Those that may add their product in place."""
-        with suppress(Inexact), self._running(), self._trainer.compute_loss_context_manager():
-            return [layer for layer in compat.lora_layers(self._model) if agrees(layer, self._tolerance)]
+        """Those that may add their product in place. All run the same code, so one is tried."""
+        layers = [layer for layer in compat.lora_layers(self._model) if suits(layer)]
+        if layers:
+            with suppress(Inexact), self._running(), self._trainer.compute_loss_context_manager():
+                return layers if agrees(layers[0], self._tolerance) else []
         return []
 
     # The layouts

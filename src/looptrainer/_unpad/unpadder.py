@@ -23,8 +23,8 @@ from looptrainer._unpad.rows import Batch, Inexact, Row, check_form, survey
 from looptrainer._unpad.shortcuts import Shortcuts, trainer_obstacle
 from looptrainer.run import Window
 
-# Tokens times the hidden size, for each thread. A CPU gains nothing from larger pieces, which leave its cache.
-_CPU_PIECE, _FEWEST_TOKENS = 2**17, 256
+# Tokens times the hidden size, for each thread. Smaller pieces slow a CPU's products; larger ones only take memory.
+_CPU_PIECE, _FEWEST_TOKENS = 3 * 2**16, 256
 # Tokens times the hidden size, of the padding that costs as much as one more piece.
 _PIECE_COST = {"cpu": 2**16, "other": 2**21}
 
