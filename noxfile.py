@@ -21,11 +21,11 @@ UV_SETTINGS = {key: value for key, value in environments.process_environment().i
 COMPANIONS = ["accelerate", "peft", "numpy"]
 
 
-def install(session, *more):
+def install(session, *more, project="."):
     """The project with the newest tested releases that this Python can have."""
     newest = cells.CELLS[cells.NEWEST]
     caps = [f"{package}<={newest[package]}" for package in ("transformers", "accelerate", "peft")]
-    session.install("--editable", ".", f"torch=={newest['torch']}", *caps, *more, env=UV_SETTINGS)
+    session.install("--editable", project, f"torch=={newest['torch']}", *caps, *more, env=UV_SETTINGS)
 
 
 def run(session, *command):
@@ -41,28 +41,43 @@ def quickstart(session):
     run(session, "python", str(script), *session.posargs)
 
 
-def test(session, group, *arguments):
-    install(session, f"trl<={cells.CELLS[cells.NEWEST]['trl']}", *environments.TEST_GROUP, "--group", group)
+def run_tests(session, group, *arguments, project="."):
+    trl = f"trl<={cells.CELLS[cells.NEWEST]['trl']}"
+    install(session, trl, *environments.TEST_GROUP, "--group", group, project=project)
     run(session, "python", "-m", "pytest", "-q", "--disable-warnings", *arguments, *session.posargs)
 
 
 @nox.session
 def tests(session):
     """Run the test suite on the newest tested release; add --slow for real models and the long tests."""
-    test(session, "companions", "-n", "auto", "--maxprocesses=4")
+    run_tests(session, "companions", "-n", "auto", "--maxprocesses=4", project=".[finetune]")
+
+
+@nox.session
+def finetune(session):
+    """Fine-tune SmolLM2 and SmolVLM for real, which takes a quarter of an hour on two cores."""
+    run_tests(session, "companions", "tests/finetune/test_real.py", "--slow", "-s", project=".[finetune]")
+
+
+@nox.session
+def finetune_oldest(session):
+    """Run the tests of fine-tuning jobs on the oldest releases that they support."""
+    oldest = cells.pins(cells.CELLS["4.57.6"], ["transformers", "accelerate", "peft", "trl", "datasets"])
+    install(session, *oldest, *environments.TEST_GROUP, "--group", "companions", project=".[finetune]")
+    run(session, "python", "-m", "pytest", "-q", "--disable-warnings", "-n", "2", "tests/finetune", *session.posargs)
 
 
 @nox.session
 def integrations(session):
     """Run other libraries' trainers, PEFT, FSDP and DeepSpeed on the loop. DeepSpeed needs Linux and g++."""
-    test(session, "integrations", "tests/integrations")
+    run_tests(session, "integrations", "tests/integrations")
 
 
 @nox.session
 def gpu(session):
     """Run the tests that need a CUDA device. Without one they are skipped."""
     session.env["LOOPTRAINER_TEST_GPU"] = os.environ.get("LOOPTRAINER_TEST_GPU", "1")
-    test(session, "test", "tests/gpu", "-rs")
+    run_tests(session, "test", "tests/gpu", "-rs")
 
 
 @nox.session
@@ -72,7 +87,7 @@ def bench(session):
     names, arguments = session.posargs[:1] or ["overhead", "unpadding"], session.posargs[1:]
     if names[0] not in known:
         session.error(f"Name one of {', '.join(known)}, and give its options after the name.")
-    install(session, f"trl<={cells.CELLS[cells.NEWEST]['trl']}", "matplotlib")
+    install(session, f"trl<={cells.CELLS[cells.NEWEST]['trl']}", project=".[finetune]")
     for name in names:
         run(session, "python", f"benchmarks/{name}.py", *arguments)
 
@@ -88,7 +103,7 @@ def lint(session):
 @nox.session
 def types(session):
     """Check the source with strict mypy."""
-    install(session, "mypy==2.5.0")
+    install(session, "mypy==2.5.0", f"trl<={cells.CELLS[cells.NEWEST]['trl']}", project=".[finetune]")
     session.run("mypy")
 
 

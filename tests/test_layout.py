@@ -27,7 +27,7 @@ ROWS = [
     {"_crew"},
     {"trainer"},
     {"_session", "_with_loop"},
-    {"session"},
+    {"session", "finetune"},
     {"_doctor", "cli", "__main__", "__init__"},
 ]
 OUTSIDE_COMPAT = sorted(name for name in MODULES if name.split(".")[0] not in ROWS[1])

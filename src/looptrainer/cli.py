@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
+import sys
 from collections.abc import Sequence
 
 from looptrainer import __version__
+from looptrainer.finetune._options import add_options, config_from
+from looptrainer.finetune._refusal import Refusal, require_extra
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -21,8 +25,35 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     doctor.add_argument("--json", action="store_true", help="print the report as JSON")
     doctor.set_defaults(command=_doctor)
+    finetune = commands.add_parser(
+        "finetune",
+        help="fine-tune a language or vision-language model on a data file",
+        usage="%(prog)s MODEL DATA [DATA ...] [options]",
+        description="Fine-tune MODEL on DATA. Ctrl-C saves, and the same command resumes. "
+        "Tokens for the Hub and W&B come from their own logins or environment variables.",
+        allow_abbrev=False,  # or a new option could change what a script's old one means
+    )
+    add_options(finetune)
+    finetune.set_defaults(command=_finetune)
     options = parser.parse_args(arguments)
     return int(options.command(options))
+
+
+def _finetune(options: argparse.Namespace) -> int:
+    try:
+        config = config_from(options)
+        require_extra()
+        from looptrainer.finetune._command import finetune
+
+        return finetune(config, options)
+    except (Refusal, ModuleNotFoundError) as error:
+        print(f"looptrainer finetune: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
 
 
 def _doctor(options: argparse.Namespace) -> int:

@@ -68,6 +68,16 @@ from looptrainer._compat.handover import (
     resumed_batch_size,
     spans_nodes,
 )
+from looptrainer._compat.jobs import (
+    dequantised,
+    generative_class,
+    is_quantised,
+    job_arguments,
+    keep_differentiable,
+    longest_input,
+    mixed_precision,
+    runs_jobs,
+)
 from looptrainer._compat.loaders import (
     Anatomy,
     anatomy,
@@ -93,6 +103,7 @@ from looptrainer._compat.models import (
     saves_adapter,
     size_remembered,
     tokenizer,
+    tokenizer_of,
     trains_plainly,
     uncompiled,
     watches_operations,

@@ -77,8 +77,11 @@ def processor(trainer: Any) -> Any:
 
 
 def tokenizer(trainer: Any) -> Any:
-    found = processor(trainer)
-    return getattr(found, "tokenizer", found)  # a processor holds one
+    return tokenizer_of(processor(trainer))
+
+
+def tokenizer_of(processor: Any) -> Any:
+    return getattr(processor, "tokenizer", processor)
 
 
 def bare_optimizer(optimizer: Any) -> Any:

@@ -1,0 +1,99 @@
+"""The model that a job starts from: what can be known without its weights, and loading those."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils.hub import cached_file, get_checkpoint_shard_files
+
+from looptrainer import compat
+from looptrainer.finetune._config import FinetuneConfig
+from looptrainer.finetune._progress import Line
+from looptrainer.finetune._refusal import Refusal
+
+_USUAL_LENGTH = 2048
+
+
+class Base:
+    """Construction loads no weights.
+
+    Attributes:
+        sees: It takes pictures.
+        processor: Its processor if it does, and else its tokenizer.
+    """
+
+    def __init__(self, config: FinetuneConfig, line: Line) -> None:
+        self._config, self._line = config, line
+        folder = Path(config.model).expanduser()
+        self.name = str(folder.resolve()) if folder.exists() else str(config.model)
+        self._hub: dict[str, Any] = {"token": config.hub_token, "revision": config.revision}
+        if (folder / "adapter_config.json").exists():
+            raise Refusal(f"{folder} holds an adapter. Start from a whole model: the job that made it can merge it.")
+        line.publish(message=f"Loading the tokenizer of {config.model}")
+        settings = self._fetch(transformers.AutoConfig.from_pretrained)
+        self._class, self.sees = compat.generative_class(settings)
+        if self._class is None:
+            raise Refusal(
+                f"{config.model} ({settings.model_type}) is not a causal language or vision-language model. "
+                "Train it with LoopTrainer itself."
+            )
+        if not self.sees and not (config.tune_vision and config.tune_language):
+            raise Refusal(f"tune_vision and tune_language are for vision models, which {config.model} is not.")
+        loader = transformers.AutoProcessor if self.sees else transformers.AutoTokenizer
+        self.processor = self._fetch(partial(loader.from_pretrained, **(config.processor_options or {})))
+        tokenizer = compat.tokenizer_of(self.processor)
+        if tokenizer.eos_token is None:
+            raise Refusal(f"{config.model} has no end-of-text token. Name one as eos_token in processor_options.")
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        limit = compat.longest_input(settings)
+        self.max_length = config.max_length or min(_USUAL_LENGTH, limit or _USUAL_LENGTH)
+        if limit and self.max_length > limit:
+            raise Refusal(f"max_length is {self.max_length}, but {config.model} takes {limit} tokens at most.")
+
+    def _fetch(self, load: Callable[..., Any]) -> Any:
+        try:
+            return self._line.download(
+                partial(load, self.name, trust_remote_code=self._config.trust_remote_code, **self._hub)
+            )
+        except (OSError, ValueError) as error:
+            hint = " To run the model's own code, set trust_remote_code." * ("trust_remote_code" in str(error))
+            raise Refusal(f"The model {self._config.model} can't be loaded: {str(error).strip()}{hint}") from error
+
+    def _download(self) -> None:
+        find = partial(cached_file, self.name, _raise_exceptions_for_missing_entries=False, **self._hub)
+        if find(SAFE_WEIGHTS_NAME) is None and (index := find(SAFE_WEIGHTS_INDEX_NAME)):
+            get_checkpoint_shard_files(self.name, index, **self._hub)
+
+    def weights(self, **options: Any) -> Any:
+        """The model. A stop is noticed while it downloads, and then at each parameter."""
+        own = threading.current_thread()
+
+        def check(*_: Any) -> None:
+            if threading.current_thread() is own:
+                self._line.check()
+
+        try:
+            self._line.download(self._download)
+            with torch.nn.modules.module.register_module_parameter_registration_hook(check):
+                model, report = self._class.from_pretrained(
+                    self.name,
+                    trust_remote_code=self._config.trust_remote_code,
+                    output_loading_info=True,
+                    **self._hub,
+                    **options,
+                )
+        except OSError as error:
+            raise Refusal(f"The weights of {self._config.model} can't be loaded: {error}") from error
+        if report["missing_keys"] and self._config.method == "lora":
+            raise Refusal(
+                f"{self._config.model} has no weights for {min(report['missing_keys'])}, which LoRA would leave "
+                "random. Use a checkpoint of a whole language model, or method 'full'."
+            )
+        return model

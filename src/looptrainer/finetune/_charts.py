@@ -1,0 +1,58 @@
+"""`metrics.csv` and `loss.png`."""
+
+from __future__ import annotations
+
+import csv
+import io
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from looptrainer._checkpoint import disk
+
+_COLUMNS = "step", "epoch", "loss", "eval_loss", "learning_rate", "grad_norm", "tokens"
+_SMOOTHED_FROM = 40
+
+
+def _rows(history: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """One for each step that has a loss."""
+    rows: dict[int, dict[str, Any]] = {}
+    for entry in history:
+        if "loss" in entry or "eval_loss" in entry:
+            rows.setdefault(entry["step"], {}).update({key: entry[key] for key in _COLUMNS if key in entry})
+    return list(rows.values())
+
+
+def write_table(history: Iterable[Mapping[str, Any]], folder: Path) -> None:
+    writer = csv.DictWriter(text := io.StringIO(), _COLUMNS, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(_rows(history))
+    disk.write_whole(folder / "metrics.csv", text.getvalue())
+
+
+def draw_curve(history: Sequence[Mapping[str, Any]], title: str, folder: Path) -> None:
+    rows, figure = _rows(history), Figure((8, 4.5), layout="constrained")  # not pyplot, which is not for threads
+    axes = figure.add_subplot(xlabel="Step", ylabel="Loss")
+    steps, losses = ([row[key] for row in rows if "loss" in row] for key in ("step", "loss"))
+    if len(steps) < _SMOOTHED_FROM:
+        axes.plot(steps, losses, ".-", color="tab:blue", label="Training")
+    else:
+        width = len(steps) // 15
+        smooth = [np.convolve(values, np.ones(width) / width, "valid") for values in (steps, losses)]
+        axes.plot(steps, losses, color="tab:blue", alpha=0.25, linewidth=1, label="Training")
+        axes.plot(*smooth, color="tab:blue", label=f"Training, mean of {width}")
+    if scores := [(row["step"], row["eval_loss"]) for row in rows if "eval_loss" in row]:
+        label = f"Evaluation: {scores[0][1]:.3f}" + f" to {scores[-1][1]:.3f}" * (len(scores) > 1)
+        axes.plot(*zip(*scores, strict=True), "o-", color="tab:orange", label=label)
+    axes.set_title(title, loc="left", parse_math=False)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.legend(frameon=False)
+    figure.savefig(partial := folder / ".loss.png.partial", format="png", dpi=120)
+    os.replace(partial, folder / "loss.png")

@@ -1,0 +1,23 @@
+"""What can be refused before anything is loaded, but needs transformers to tell."""
+
+from __future__ import annotations
+
+from transformers.training_args import OptimizerNames
+
+from looptrainer import compat
+from looptrainer.finetune._config import FinetuneConfig
+from looptrainer.finetune._refusal import Refusal, nearest, require
+
+
+def check_installation(config: FinetuneConfig) -> None:
+    if not compat.runs_jobs():
+        raise Refusal('Fine-tuning jobs need transformers 4.57 or later. pip install ".[finetune]" upgrades it.')
+    known = [name.value for name in OptimizerNames]
+    if config.optimizer not in known:
+        raise Refusal(
+            f"optimizer {config.optimizer!r} is not one of {', '.join(known)}.{nearest(config.optimizer, known)}"
+        )
+    if config.load_in_4bit:
+        require("load_in_4bit", "it with pip", "bitsandbytes")
+    for tracker in config.report_to:
+        require(f"Reporting to {tracker}", "it with pip", tracker)

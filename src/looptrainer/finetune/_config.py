@@ -1,0 +1,237 @@
+"""`FinetuneConfig`. The command's options are made from its fields, so this module doesn't import torch."""
+
+from __future__ import annotations
+
+import codecs
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from looptrainer.finetune._refusal import Refusal, nearest
+
+ROLES = ("text", "prompt", "completion", "context", "system", "messages", "tools", "image")
+PathLike = str | os.PathLike[str]
+
+
+class Kind(NamedTuple):
+    """What a field may hold, and `argparse`'s keywords for it."""
+
+    wanted: str
+    holds: Callable[[Any], bool]
+    parsing: Mapping[str, Any] = {}
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, (str, os.PathLike)) and bool(os.fspath(value).strip())
+
+
+def _is_encoding(value: Any) -> bool:
+    try:
+        return isinstance(value, str) and codecs.lookup(value)._is_text_encoding
+    except LookupError:
+        return False
+
+
+def _number(wanted: str, holds: Callable[[float], bool]) -> Kind:
+    def check(value: Any) -> bool:
+        return type(value) in (int, float) and math.isfinite(value) and holds(value)
+
+    return Kind(wanted, check, {"type": float, "metavar": "X"})
+
+
+def _whole(least: int) -> Kind:
+    wanted = f"a whole number, {least} or more"
+    return Kind(wanted, lambda value: type(value) is int and least <= value < 2**32, {"type": int, "metavar": "N"})
+
+
+def _choice(*choices: str) -> Kind:
+    return Kind(f"one of {', '.join(choices)}", lambda value: value in choices, {"choices": choices})
+
+
+def _several(wanted: str, holds: Callable[[Any], bool], least: int = 1, **parsing: Any) -> Kind:
+    return Kind(wanted, lambda values: len(values) >= least and all(map(holds, values)), {"nargs": "+", **parsing})
+
+
+SWITCH = Kind("True or False", lambda value: isinstance(value, bool))
+MAPPING = Kind("a dict", lambda value: isinstance(value, Mapping) and all(isinstance(key, str) for key in value))
+_NAME = Kind("a name or a path", _is_name, {"metavar": "NAME"})
+_TEXT = Kind("a text that is not empty", lambda value: isinstance(value, str) and bool(value), {"metavar": "NAME"})
+_NAMES = _several("a name or a path, or a list of them", _is_name, metavar="NAME")
+_POSITIVE = _number("a number above 0", lambda value: value > 0)
+_NOT_NEGATIVE = _number("a number, 0 or more", lambda value: value >= 0)
+_SHARE = _number("a number from 0 to below 1", lambda value: 0 <= value < 1)
+_SCHEDULES = "linear", "cosine", "cosine_with_restarts", "polynomial", "inverse_sqrt", "constant"
+_TRACKERS = "tensorboard", "wandb"
+
+
+def _about(group: str, kind: Kind, text: str, binds: bool = True) -> dict[str, Any]:
+    """A field that `binds` can't be changed once the run has a checkpoint."""
+    return {"group": group, "kind": kind, "help": text, "binds": binds}
+
+
+def _option(default: Any, group: str, kind: Kind, text: str, binds: bool = True) -> Any:
+    return field(default=default, metadata=_about(group, kind, text, binds))
+
+
+def _secret(text: str) -> Any:
+    return field(default=None, repr=False, metadata=_about("secret", _TEXT, text, binds=False))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneConfig:
+    """What a `FinetuneJob` trains, on what, and how. `looptrainer finetune --help` describes each field.
+
+    A wrong type or value raises `ValueError` here. Paths are relative to the working folder at `start()`.
+    """
+
+    model: PathLike = field(metadata=_about("main", _NAME, "a model's name on the Hub, or its folder"))
+    # The data binds through a digest of the examples, so that a file may be moved or saved in another way.
+    data: PathLike | Sequence[PathLike] = field(
+        metadata=_about("main", _NAMES, "JSONL, JSON, CSV, TSV or Parquet files, a folder, or a Hub dataset", False)
+    )
+    output_dir: PathLike | None = _option(
+        None, "output", _NAME, "the folder for the model, checkpoints and metrics (default: runs/MODEL-DATA)", False
+    )
+    merge: bool = _option(False, "output", SWITCH, "write the merged model instead of the adapter", False)
+    logging_steps: int = _option(1, "output", _whole(1), "steps between two entries in the metrics", False)
+    eval_steps: int | None = _option(
+        None, "output", _whole(1), "steps between evaluations (default: a tenth of the run, at least 10)", False
+    )
+    save_steps: int = _option(100, "output", _whole(1), "steps between checkpoints; the last two are kept", False)
+    report_to: str | Sequence[str] = _option(
+        (),
+        "output",
+        _several("tensorboard, wandb or a list of them", lambda value: value in _TRACKERS, 0, choices=_TRACKERS),
+        "where else to log",
+        False,
+    )
+    wandb_project: str | None = _option(None, "output", _TEXT, "the project on W&B", False)
+
+    subset: str | None = _option(None, "data", _TEXT, "a Hub dataset's subset", False)
+    split: str | None = _option(None, "data", _TEXT, "the split to train on (default: train)", False)
+    eval_data: PathLike | Sequence[PathLike] | None = _option(None, "data", _NAMES, "the data to evaluate on", False)
+    eval_split: str | None = _option(None, "data", _TEXT, "the split to evaluate on", False)
+    evaluate: bool = _option(True, "data", SWITCH, "evaluate, on rows held out if there are no others", False)
+    columns: Mapping[str, str] | None = _option(
+        None, "data", MAPPING, f"the column for any of {', '.join(ROLES)}, in place of detection", False
+    )
+    encoding: str | None = _option(
+        None,
+        "data",
+        Kind("an encoding such as cp1251", _is_encoding, {"metavar": "NAME"}),
+        "of the files (default: UTF-8, UTF-16 or Windows-1252, as found)",
+        False,
+    )
+    chat_template: PathLike | None = _option(
+        None, "data", _NAME, "a Jinja file in place of the model's template, or 'none' to join the texts", False
+    )
+    completions_only: bool = _option(True, "data", SWITCH, "learn the assistant's turns only")
+    max_length: int | None = _option(
+        None, "data", _whole(2), "tokens at which a row is cut (default: 2048, or the model's limit if that is lower)"
+    )
+    packing: bool = _option(False, "data", SWITCH, "fill each row up to max_length with several examples")
+    data_collator: Callable[[list[dict[str, Any]]], Any] | str | None = _option(
+        None,
+        "data",
+        Kind("a function, or 'module:name'", lambda v: callable(v) or _TEXT.holds(v), {"metavar": "MODULE:NAME"}),
+        "a function that makes a batch of a list of examples",
+        False,
+    )
+
+    revision: str | None = _option(None, "model", _TEXT, "the model's branch, tag or commit on the Hub")
+    trust_remote_code: bool = _option(False, "model", SWITCH, "run the code that comes with the model", False)
+    processor_options: Mapping[str, Any] | None = _option(
+        None, "model", MAPPING, "keywords for loading the tokenizer or processor"
+    )
+    method: str = _option("lora", "model", _choice("lora", "full"), "train an adapter, or all weights")
+    load_in_4bit: bool = _option(False, "model", SWITCH, "quantise the frozen weights with bitsandbytes")
+    precision: str = _option(
+        "auto", "model", _choice("auto", "bf16", "fp16", "fp32"), "auto is bf16 or fp16 on a GPU, else fp32", False
+    )
+    activation_checkpointing: bool = _option(False, "model", SWITCH, "use less memory and more time", False)
+    unpad: bool = _option(True, "model", SWITCH, "skip padding wherever that gives the same gradient", False)
+    tune_vision: bool = _option(True, "model", SWITCH, "train a vision model's image encoder and connector")
+    tune_language: bool = _option(True, "model", SWITCH, "train the language model")
+
+    lora_rank: int = _option(16, "LoRA", _whole(1), "the adapter's rank")
+    lora_alpha: float | None = _option(None, "LoRA", _POSITIVE, "its scale times its rank (default: twice the rank)")
+    lora_dropout: float = _option(0.0, "LoRA", _SHARE, "dropout on its input")
+    target_modules: str | Sequence[str] = _option(
+        ("all-linear",), "LoRA", _several("a name or a list of names", _TEXT.holds, metavar="NAME"), "layers to adapt"
+    )
+    tune_attention: bool = _option(True, "LoRA", SWITCH, "adapt those that are in attention modules")
+    tune_mlp: bool = _option(True, "LoRA", SWITCH, "adapt the others")
+    use_rslora: bool = _option(False, "LoRA", SWITCH, "divide alpha by the square root of the rank")
+    use_loftq: bool = _option(False, "LoRA", SWITCH, "begin with an adapter that makes up for 4-bit rounding")
+
+    epochs: float | None = _option(None, "training", _POSITIVE, "passes over the data (default: 1)", False)
+    max_steps: int | None = _option(None, "training", _whole(1), "updates, in place of epochs", False)
+    batch_size: int = _option(4, "training", _whole(1), "rows in a micro-batch, on each process")
+    gradient_accumulation_steps: int = _option(4, "training", _whole(1), "micro-batches in an update")
+    learning_rate: float | None = _option(None, "training", _POSITIVE, "(default: 2e-4 for LoRA, else 2e-5)")
+    warmup_ratio: float | None = _option(None, "training", _SHARE, "the warm-up's share of the run (default: none)")
+    warmup_steps: int | None = _option(None, "training", _whole(0), "updates of warm-up, in place of a ratio")
+    optimizer: str = _option("adamw_torch", "training", _TEXT, "any name that TrainingArguments takes as optim")
+    schedule: str = _option("linear", "training", _choice(*_SCHEDULES), "of the learning rate")
+    weight_decay: float = _option(0.0, "training", _NOT_NEGATIVE, "not on biases or norms")
+    max_grad_norm: float = _option(1.0, "training", _NOT_NEGATIVE, "the norm to clip to; 0 for no clipping")
+    seed: int = _option(42, "training", _whole(0), "for the held-out rows, the adapter, the order and dropout")
+
+    hub_token: str | None = _secret("for the Hub (default: HF_TOKEN, or the stored login)")
+    wandb_token: str | None = _secret("for W&B (default: WANDB_API_KEY, or the stored login)")
+
+    def __post_init__(self) -> None:
+        for item in fields(self):
+            given, kind = getattr(self, item.name), item.metadata["kind"]
+            if given is None and item.default is None:
+                continue
+            value = as_tuple(given) if "nargs" in kind.parsing else given
+            if not kind.holds(value):
+                raise Refusal(f"{item.name} must be {kind.wanted}" + f", not {given!r:.80}" * item.repr + ".")
+            object.__setattr__(self, item.name, dict(value) if kind is MAPPING else value)
+        for role, column in (self.columns or {}).items():
+            if role not in ROLES:
+                raise Refusal(f"columns has {role!r}, but its keys are {', '.join(ROLES)}.{nearest(role, ROLES)}")
+            if not isinstance(column, str):
+                raise Refusal(f"columns[{role!r}] must be a column's name, not {column!r:.80}.")
+        for conflict, message in self._conflicts():
+            if conflict:
+                raise Refusal(message)
+
+    def _conflicts(self) -> list[tuple[Any, str]]:
+        for_lora = (item for item in fields(self) if item.metadata["group"] == "LoRA" or item.name == "load_in_4bit")
+        changed = [item.name for item in for_lora if getattr(self, item.name) != item.default]
+        targets = as_tuple(self.target_modules)
+        return [
+            (self.epochs and self.max_steps, "Give epochs or max_steps, not both."),
+            (None not in (self.warmup_ratio, self.warmup_steps), "Give warmup_ratio or warmup_steps, not both."),
+            (self.method == "full" and changed, f"Only method 'lora' can have {' and '.join(changed)} changed."),
+            (self.use_loftq and not self.load_in_4bit, "use_loftq makes up for 4-bit rounding: set load_in_4bit too."),
+            ("all-linear" in targets and len(targets) > 1, "target_modules is all-linear, or names; not both."),
+            (not (self.tune_vision or self.tune_language), "Leave tune_vision or tune_language on."),
+            (not (self.tune_attention or self.tune_mlp), "Leave tune_attention or tune_mlp on."),
+            (
+                not self.evaluate and (self.eval_data or self.eval_split),
+                "Evaluation data is named, but evaluate is off.",
+            ),
+            (self.packing and self.data_collator, "packing has a collator of its own. Drop it, or data_collator."),
+            (self.wandb_project and "wandb" not in self.report_to, "wandb_project needs wandb in report_to."),
+        ]
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, (list, tuple)) else (value,)
+
+
+def output_folder(config: FinetuneConfig) -> Path:
+    model, data = Path(config.model).resolve().name, Path(as_tuple(config.data)[0]).resolve().stem
+    return Path(config.output_dir or Path("runs", f"{model}-{data}")).expanduser().resolve()
+
+
+def without_secrets(config: FinetuneConfig, text: str) -> str:
+    for secret in filter(None, (config.hub_token, config.wandb_token)):
+        text = text.replace(secret, "***")
+    return text

@@ -1,0 +1,77 @@
+"""Batches from stored rows."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from difflib import SequenceMatcher
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from looptrainer import compat
+from looptrainer.finetune._data import pictures
+
+IGNORED = -100
+Rows = Sequence[Mapping[str, Any]]
+
+
+def _padded(lists: Sequence[Sequence[int]], fill: int) -> torch.Tensor:
+    return pad_sequence([torch.tensor(each) for each in lists], batch_first=True, padding_value=fill)
+
+
+def text_batch(rows: Rows, padding: int) -> dict[str, torch.Tensor]:
+    batch = {
+        key: _padded([row[key] for row in rows], fill) for key, fill in (("input_ids", padding), ("labels", IGNORED))
+    }
+    if "seq_lengths" not in rows[0]:
+        return {**batch, "attention_mask": _padded([[1] * len(row["input_ids"]) for row in rows], 0)}
+    # With no mask, transformers keeps packed examples apart by where their positions start again.
+    positions = [[position for length in row["seq_lengths"] for position in range(length)] for row in rows]
+    return {**batch, "position_ids": _padded(positions, 0)}
+
+
+def real_tokens(batch: Mapping[str, Any]) -> int:
+    if "attention_mask" in batch:
+        return int(batch["attention_mask"].count_nonzero())
+    if "position_ids" in batch:  # 0 is padding's position, and that of the token before each 1
+        return int(batch["position_ids"].count_nonzero() + batch["position_ids"].eq(1).sum())
+    return int(batch["input_ids"].numel())
+
+
+def processed(processor: Any, texts: list[str], images: list[list[Any]]) -> dict[str, Any]:
+    """As the processor's own `apply_chat_template` would."""
+    start = compat.tokenizer_of(processor).bos_token
+    options = {"add_special_tokens": False} if start and texts[0].startswith(start) else {}
+    given = images if any(images) else None
+    return dict(processor(text=texts, images=given, padding=True, padding_side="right", return_tensors="pt", **options))
+
+
+def picture_batch(rows: Rows, processor: Any, longest: int) -> dict[str, Any]:
+    """The processor puts many tokens for each picture, so the labels are moved to where their tokens went."""
+    images = [list(map(pictures.decoded, row["images"])) for row in rows]
+    batch = processed(processor, [row["text"] for row in rows], images)
+    shape, labels = batch["input_ids"].shape, torch.full_like(batch["input_ids"], IGNORED)
+    for row, expanded, moved in zip(rows, batch["input_ids"].tolist(), labels, strict=True):
+        matcher = SequenceMatcher(None, row["input_ids"], expanded[:longest], autojunk=False)
+        for old, new, size in matcher.get_matching_blocks():
+            moved[new : new + size] = torch.tensor(row["labels"][old : old + size], dtype=moved.dtype)
+        if moved.ne(IGNORED).sum() != sum(label != IGNORED for label in row["labels"]):
+            raise RuntimeError(
+                f"The processor changed the answer's tokens in {row['text']!r:.200}. Give a data_collator."
+            )
+    by_token = (key for key, value in batch.items() if torch.is_tensor(value) and value.shape[:2] == shape)
+    return {**batch, **{key: batch[key][:, :longest] for key in by_token}, "labels": labels[:, :longest]}
+
+
+def custom_batch(rows: Rows, collator: Callable[[list[dict[str, Any]]], Any]) -> Any:
+    examples = []
+    for row in rows:
+        messages, tools = json.loads(row["chat"])
+        own = {"messages": messages, "tools": tools, "images": list(map(pictures.decoded, row["images"]))}
+        examples.append({**own, **{key: row[key] for key in ("text", "input_ids", "labels")}})
+    batch = collator(examples)
+    if not isinstance(batch, Mapping) or not {"input_ids", "attention_mask", "labels"} <= batch.keys():
+        raise TypeError(f"data_collator must return input_ids, attention_mask and labels, not {batch!r:.80}.")
+    return batch

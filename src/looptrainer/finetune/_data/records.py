@@ -1,0 +1,63 @@
+"""A row as it was read, and the limits on one."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from looptrainer.finetune._refusal import Refusal
+
+MOST_CHARACTERS, MOST_LEVELS, MOST_TURNS = 2_000_000, 32, 1000
+
+
+@dataclass(frozen=True)
+class Record:
+    """`where` names the file and the line. Pictures' paths are relative to `folder`."""
+
+    values: Mapping[str, Any]
+    where: str
+    folder: Path
+
+
+class Number(str):
+    """A number from JSON, spelt as it was there."""
+
+
+class Fault(Exception):
+    """What is wrong with a row. Whoever knows where the row is makes a `Refusal` of it."""
+
+    def at(self, where: str) -> Refusal:
+        return Refusal(f"{where}: {self}")
+
+
+class Empty(Fault):
+    """The row has nothing to learn, and is left out."""
+
+
+TOO_LONG = f"the row is longer than the limit of {MOST_CHARACTERS:,} characters. Split it into several."
+TOO_DEEP = f"the row is nested deeper than the limit of {MOST_LEVELS} levels. Flatten it."
+
+
+@lru_cache(1024)
+def plain_name(name: str) -> str:
+    """`Image Path ` and `image_path` are one name."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip("\ufeff").strip().casefold())
+
+
+def check_size(value: Any) -> None:
+    level, size = [value], 0
+    for _ in range(MOST_LEVELS + 1):
+        size += sum(len(each) if isinstance(each, str) else 1 for each in level)
+        if size > MOST_CHARACTERS:
+            raise Fault(TOO_LONG)
+        holders = (
+            each.values() if isinstance(each, dict) else each for each in level if isinstance(each, (dict, list))
+        )
+        if not (level := [each for holder in holders for each in holder]):
+            return
+    raise Fault(TOO_DEEP)

@@ -1,0 +1,110 @@
+"""An example in tokens, with labels on those that are to be learnt."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from looptrainer import compat
+from looptrainer.finetune._config import FinetuneConfig
+from looptrainer.finetune._data import pictures
+from looptrainer.finetune._data.collators import IGNORED, processed
+from looptrainer.finetune._data.conversations import Example
+from looptrainer.finetune._data.records import Empty, Fault
+from looptrainer.finetune._data.template import Template, shared
+
+_MOST_SIZES = 10_000
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """`row` is as it is stored. A picture is one placeholder in it, which the collator expands.
+
+    Attributes:
+        length: Its tokens before the cut, pictures' included.
+        needed: The least `max_length` that leaves it its pictures and something to learn.
+    """
+
+    row: dict[str, Any]
+    length: int
+    needed: int
+
+
+class Encoder:
+    def __init__(self, processor: Any, sees: bool, template: Template, config: FinetuneConfig, longest: int) -> None:
+        self._processor, self._tokenizer, self._sees = processor, compat.tokenizer_of(processor), sees
+        self._template, self._config, self._longest = template, config, longest
+        self._growth: dict[tuple[tuple[int, ...], ...], int] = {}
+
+    def encode(self, example: Example) -> Encoded:
+        if example.images and not self._sees:
+            raise Fault("the row has a picture, but the model takes none. Use a vision model, or --columns image=")
+        if example.images and self._config.packing:
+            raise Fault("rows with pictures can't be packed. Turn packing off.")
+        if example.text is None:
+            text, ids, spans, needed = self._chat(example)
+        else:
+            text = example.text.removesuffix(self._tokenizer.eos_token) + self._tokenizer.eos_token
+            ids = self._plain(text)
+            spans, needed = [(0, len(ids))], 2
+        growth = self._grows_by(example, text, ids)
+        kept = ids[: max(self._longest - growth, 0)]
+        labels = [IGNORED] * len(kept)
+        for start, end in spans:
+            labels[max(start, 1) : end] = kept[max(start, 1) : end]  # nothing predicts the first
+        chat = [self._template.messages(example.turns), example.tools] if self._config.data_collator else [[], None]
+        row = {"input_ids": kept, "labels": labels, "text": text, "chat": json.dumps(chat), "images": example.images}
+        return Encoded({**row, "length": len(kept) + growth}, len(ids) + growth, needed + growth)
+
+    def _plain(self, text: str) -> list[int]:
+        """With the tokenizer's own start, if it adds one. The text has its end already."""
+        bare, whole = self._ids(text), self._tokenizer(text, verbose=False).input_ids
+        start = next((index for index in range(len(whole)) if whole[index : index + len(bare)] == bare), 0)
+        ids: list[int] = bare if whole[:start] == bare[:start] else whole[:start] + bare
+        if len(ids) < 2:
+            raise Empty("the text has no token")
+        return ids
+
+    def _ids(self, text: str) -> list[int]:
+        ids: list[int] = self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        return ids
+
+    def _chat(self, example: Example) -> tuple[str, list[int], list[tuple[int, int]], int]:
+        text, answers = self._template.lay_out(example.turns, example.tools)
+        ids = self._ids(text)
+
+        def tokens_before(character: int) -> int:
+            """A token across the boundary counts as after it."""
+            return shared(self._ids(text[:character]), ids)
+
+        has_image = [any(part["type"] == "image" for part in turn["content"]) for turn in example.turns]
+        last_image = max((index for index, has in enumerate(has_image) if has), default=-1)
+        spans, needed = [], None
+        for answer in answers:
+            start = tokens_before(answer.start)
+            if needed is None and answer.turn > last_image:
+                needed = max(start, 1) + 1
+            if needed is not None and start >= self._longest:
+                break
+            spans.append((start, len(ids) if answer.end == len(text) else tokens_before(answer.end)))
+        if needed is None:
+            raise Empty("no answer is left to learn")
+        if not self._config.completions_only:
+            spans, needed = [(0, len(ids))], needed if example.images else 2
+        return text, ids, spans, needed
+
+    def _grows_by(self, example: Example, text: str, ids: list[int]) -> int:
+        """Tokens that the processor adds for the pictures. That goes by their sizes, and is slow to find."""
+        if not example.images or self._config.data_collator:
+            return 0
+        sizes = tuple(tuple(image["size"]) for image in example.images)
+        if sizes not in self._growth:
+            if len(self._growth) > _MOST_SIZES:
+                self._growth.clear()
+            try:
+                batch = processed(self._processor, [text], [list(map(pictures.decoded, example.images))])
+            except Exception as error:  # in the model's own code
+                raise Fault(f"the model's processor refuses this row ({error}). Give a data_collator.") from error
+            self._growth[sizes] = batch["input_ids"].shape[1] - len(ids)
+        return self._growth[sizes]

@@ -1,0 +1,125 @@
+"""A job's folder: whose it is, whether it can be resumed, and the model that is written there."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import os
+import shutil
+import uuid
+import zlib
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from looptrainer._checkpoint import catalog, disk, manifest
+from looptrainer._checkpoint.folder import RunFolder
+from looptrainer.finetune._config import FinetuneConfig
+from looptrainer.finetune._refusal import Refusal
+
+RECORD, FORMAT = "finetune.json", 1
+_WRITTEN = "checkpoint-*", "*.safetensors", "*config.json", "tokenizer*", "README.md", "metrics.csv", "loss.png"
+_ELSEWHERE = "Give another output_dir, or delete this one to start again."
+
+
+def _as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=str))
+
+
+def _binding(config: FinetuneConfig) -> dict[str, Any]:
+    settings = {item.name: getattr(config, item.name) for item in fields(config) if item.metadata["binds"]}
+    if (model := Path(config.model).expanduser()).is_dir():  # known by its weights, as folders get moved
+        files = sorted([*model.glob("*.safetensors"), *model.glob("pytorch_model*.bin")])
+        settings["model"] = f"weights {zlib.crc32(json.dumps(list(map(manifest.measure, files))).encode()):08x}"
+    return dict(_as_json(settings))
+
+
+class Folder:
+    """Construction only reads, and raises if the job can't use the folder.
+
+    Attributes:
+        resumes: It has a checkpoint.
+        started, run_id: Of the first attempt at this run.
+    """
+
+    def __init__(self, path: Path, config: FinetuneConfig) -> None:
+        self.path, self._settings = path, _binding(config)
+        self._record = self._read()
+        self.resumes = any(not entry.unfinished for entry in catalog.scan(path))
+        kept = self._record if self.resumes else {}
+        self.started = datetime.datetime.fromisoformat(kept.get("started") or datetime.datetime.now().isoformat())
+        self.run_id: str = kept.get("id") or uuid.uuid4().hex[:12]
+        # A field that is newer than the run had its default then.
+        saved = _as_json({item.name: item.default for item in fields(config)}) | kept.get("settings", self._settings)
+        if changes := [
+            f"{name} {saved[name]!r} (now {now!r})" for name, now in self._settings.items() if saved[name] != now
+        ]:
+            raise Refusal(
+                f"{path} has a run with {', '.join(changes)}. Resume it with those settings. Or: {_ELSEWHERE}"
+            )
+
+    def _read(self) -> dict[str, Any]:
+        if not (self.path / RECORD).exists():
+            if taken := next((found for pattern in _WRITTEN for found in self.path.glob(pattern)), None):
+                raise Refusal(f"{self.path} has a {taken.name} that is not from a job. Give another output_dir.")
+            return {}
+        record = manifest.read_json(self.path / RECORD)
+        if isinstance(record, dict) and type(record.get("format")) is int and record["format"] > FORMAT:
+            raise Refusal(f"{self.path} is from a newer looptrainer (format {record['format']}). Upgrade to resume it.")
+        kinds = {"format": int, "id": str, "started": str, "settings": dict, "examples": str, "model_files": list}
+        if not isinstance(record, dict) or not all(isinstance(record.get(key), kind) for key, kind in kinds.items()):
+            raise Refusal(f"{self.path / RECORD} is damaged. Restore it. Or: {_ELSEWHERE}")
+        return record
+
+    def check_examples(self, digest: str) -> None:
+        if self.resumes and self._record["examples"] != digest:
+            raise Refusal(
+                f"{self.path} has a run on other examples: the data, the rows held out or the tokenizer have changed. "
+                f"Resume it with the data that it had. Or: {_ELSEWHERE}"
+            )
+
+    def claim(self, digest: str) -> None:
+        """Before anything else is written."""
+        identity = {"format": FORMAT, "id": self.run_id, "started": self.started.isoformat()}
+        self._write(**identity, settings=self._settings, examples=digest, model_files=self._model_files)
+
+    @property
+    def _model_files(self) -> list[str]:
+        return [name for name in self._record.get("model_files", []) if name == Path(name).name and name[:1] != "."]
+
+    def _write(self, **changes: Any) -> None:
+        self._record |= changes
+        disk.write_whole(self.path / RECORD, json.dumps(self._record, indent=2) + "\n")
+
+    def replace_model(self, save: Callable[[Path], None]) -> None:
+        """An earlier model's files go, as transformers would load an old adapter in place of a merged model."""
+        staged = self.path / ".model.partial"
+        shutil.rmtree(staged, ignore_errors=True)
+        try:
+            save(staged)
+            disk.sync_tree(staged)
+            old, new = self._model_files, sorted(os.listdir(staged))
+            self._write(model_files=sorted({*old, *new}))
+            for name in old:
+                if (self.path / name).is_file():
+                    (self.path / name).unlink()
+            disk.move_into(staged, self.path)
+            self._write(model_files=new)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+
+def locked(path: Path) -> Any:
+    """Held until the returned context is left. A save that was cut off is put right first."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        held = FileLock(path / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise Refusal(f"Another job is using {path}. Wait for it, or give another output_dir.") from None
+    except OSError as error:
+        raise Refusal(f"{path} can't be written to ({error.strerror}). Give another output_dir.") from None
+    RunFolder(path).recover()
+    return held

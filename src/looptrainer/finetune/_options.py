@@ -1,0 +1,56 @@
+"""The options of `looptrainer finetune`: one for each field of the config, but for the tokens."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from contextlib import suppress
+from dataclasses import fields
+from typing import Any
+
+from looptrainer.finetune._config import MAPPING, SWITCH, FinetuneConfig, as_tuple
+
+# A token on a command line would show in the shell's history and in the list of processes.
+_FIELDS = [item for item in fields(FinetuneConfig) if item.metadata["group"] != "secret"]
+
+
+def _pair(text: str) -> tuple[str, str]:
+    key, sign, value = text.partition("=")
+    if not sign:
+        raise argparse.ArgumentTypeError(f"{text!r} must be KEY=VALUE")
+    return key, value
+
+
+def _typed(text: str) -> Any:
+    with suppress(ValueError):
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    return text
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dry-run", action="store_true", help="load no weights; show the examples and the plan")
+    parser.add_argument("--json", action="store_true", help="print the dry run, or the last progress, as JSON")
+    groups: dict[str, Any] = {}
+    for item in _FIELDS:
+        group, kind, text = (item.metadata[key] for key in ("group", "kind", "help"))
+        if group == "main":
+            parser.add_argument(item.name, help=text, **{**kind.parsing, "metavar": item.name.upper()})
+            continue
+        parsing = {"action": "extend", **kind.parsing} if "nargs" in kind.parsing else kind.parsing
+        if kind is SWITCH:
+            parsing = {"action": argparse.BooleanOptionalAction if item.default else "store_true"}
+        elif kind is MAPPING:
+            parsing = {"action": "extend", "nargs": "+", "type": _pair, "metavar": "KEY=VALUE"}
+        if item.default is not False and item.default not in (None, ()):
+            text += f" (default: {'on' if kind is SWITCH else as_tuple(item.default)[0]})"
+        groups[group] = groups.get(group) or parser.add_argument_group(group)
+        groups[group].add_argument(f"--{item.name.replace('_', '-')}", default=None, help=text, **parsing)
+
+
+def config_from(options: argparse.Namespace) -> FinetuneConfig:
+    given = {item.name: value for item in _FIELDS if (value := getattr(options, item.name)) is not None}
+    if "columns" in given:
+        given["columns"] = dict(given["columns"])
+    if "processor_options" in given:
+        given["processor_options"] = {key: _typed(value) for key, value in given["processor_options"]}
+    return FinetuneConfig(**given)

@@ -1,0 +1,86 @@
+"""TRL's `SFTTrainer` on our loop, set up from a config."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PrinterCallback
+from trl.trainer.sft_config import SFTConfig
+from trl.trainer.sft_trainer import SFTTrainer
+
+from looptrainer import compat
+from looptrainer._ranks import Ranks
+from looptrainer.finetune._config import FinetuneConfig
+from looptrainer.finetune._data.collators import real_tokens
+from looptrainer.finetune._refusal import Refusal
+from looptrainer.finetune._watch import Watch
+from looptrainer.options import LoopOptions
+from looptrainer.trainer import LoopTrainer
+
+
+def precision(config: FinetuneConfig) -> str:
+    if config.precision == "fp16" and not torch.cuda.is_available():
+        raise Refusal("fp16 needs a CUDA device. Set precision to auto, bf16 or fp32.")
+    if config.precision != "auto":
+        return config.precision
+    if not torch.cuda.is_available():
+        return "fp32"
+    # Older cards only emulate bf16.
+    return "bf16" if torch.version.hip or torch.cuda.get_device_capability()[0] >= 8 else "fp16"
+
+
+def arguments(config: FinetuneConfig, folder: Path) -> Any:
+    """Making them joins the other processes. They never hold a token, as each checkpoint has a copy."""
+    chosen = precision(config)
+    return compat.job_arguments(
+        SFTConfig,
+        output_dir=str(folder),
+        use_cpu=not (torch.cuda.is_available() or torch.backends.mps.is_available()),
+        bf16=chosen == "bf16",
+        fp16=chosen == "fp16",
+        activation_checkpointing=config.activation_checkpointing,
+        num_train_epochs=config.epochs or 1,
+        max_steps=config.max_steps or -1,
+        per_device_train_batch_size=config.batch_size,
+        per_device_eval_batch_size=config.batch_size,
+        gradient_accumulation_steps=config.gradient_accumulation_steps,
+        learning_rate=config.learning_rate or (2e-4 if config.method == "lora" else 2e-5),
+        warmup_steps=config.warmup_steps or config.warmup_ratio or 0,
+        optim=config.optimizer,
+        lr_scheduler_type="constant_with_warmup" if config.schedule == "constant" else config.schedule,
+        weight_decay=config.weight_decay,
+        max_grad_norm=config.max_grad_norm,
+        seed=config.seed,
+        logging_steps=config.logging_steps,
+        save_steps=config.save_steps,
+        save_total_limit=2,
+        prediction_loss_only=True,
+        report_to=[],
+        disable_tqdm=True,
+        dataloader_pin_memory=torch.cuda.is_available(),
+        remove_unused_columns=False,
+        max_length=None,
+        dataset_kwargs={"skip_prepare_dataset": True},
+    )
+
+
+class JobTrainer(SFTTrainer, LoopTrainer):
+    def __init__(self, config: FinetuneConfig, watch: Watch, resumes: bool, callbacks: list[Any], **parts: Any) -> None:
+        parts["args"].do_eval = evaluates = parts["eval_dataset"] is not None
+        self.loop_options = LoopOptions(
+            unpad=config.unpad and not config.packing, eval_on_start=evaluates and not resumes
+        )
+        super().__init__(callbacks=[*callbacks, watch], **parts)
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            raise Refusal("A job runs on one device or under DDP. Launch it without FSDP and DeepSpeed.")
+        self.remove_callback(PrinterCallback)
+        self.register_state("job", watch)
+        self._watch = watch
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        """Stock's count of tokens takes the padding of packed rows for real."""
+        batches, labels = super().get_batch_samples(*args, **kwargs)
+        self._watch.tokens += sum(Ranks(self.accelerator).collect(sum(map(real_tokens, batches))))
+        return batches, labels

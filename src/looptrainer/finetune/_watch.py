@@ -1,0 +1,115 @@
+"""The callback between the loop and the job: it reports progress, passes a stop on and keeps the charts."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from looptrainer._generators import draws_undone
+from looptrainer._notices import logger
+from looptrainer.finetune import _charts
+from looptrainer.finetune._config import FinetuneConfig, as_tuple
+from looptrainer.finetune._progress import Line
+
+_FIGURES = "loss", "learning_rate", "grad_norm", "eval_loss"
+_PATIENCE = 50  # the table is written anew, which gets a fiftieth of the time at most
+
+
+class Watch(TrainerCallback):
+    """It must not listen to `on_evaluate`, or a stop during one would count as early stopping, which is final.
+
+    Attributes:
+        tokens: On all processes. The trainer counts them.
+    """
+
+    def __init__(self, config: FinetuneConfig, line: Line, folder: Path) -> None:
+        self._config, self._line, self._folder = config, line, folder
+        self.tokens = 0
+        self._pace: float | None = None  # seconds per step
+        self._origin = 0.0, 0, 0  # the time, step and tokens when this run's first step began
+        self._begun, self._next_table = False, 0.0
+        self._speed: dict[str, Any] = {"message": "Training"}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"tokens": self.tokens, "pace": self._pace, "elapsed": self._line.elapsed}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.tokens, self._pace, self._line.earlier = state["tokens"], state["pace"], state["elapsed"]
+
+    def _publish(self, args: Any, progress: Any, **changes: Any) -> None:
+        step, total = progress.global_step, progress.max_steps
+        eta = None if self._pace is None else self._pace * max(total - step, 0)
+        place = {"step": step, "total_steps": total, "epoch": progress.epoch or 0.0, "tokens": self.tokens, "eta": eta}
+        with draws_undone(args.device):  # whatever the user's callbacks draw
+            self._line.publish(**place, **changes)
+
+    def _pass_on_request(self, control: Any, between_steps: bool) -> None:
+        if (request := self._line.request) == "cancelled":
+            control.should_training_stop, control.should_save, control.should_evaluate = True, False, False
+        elif request and between_steps:
+            control.should_training_stop = control.should_save = True
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        last = {key: entry[key] for entry in state.log_history for key in _FIGURES if key in entry}
+        self._origin = 0.0, state.global_step, self.tokens
+        message = f"Resuming from step {state.global_step}" if state.global_step else "Training"
+        self._publish(args, state, state="training", message=message, **last)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not self._begun:
+            self._begun, self._origin = True, (time.monotonic(), *self._origin[1:])
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._pass_on_request(control, between_steps=False)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        step, last = state.global_step, state.global_step >= state.max_steps
+        every = self._config.eval_steps or max(10, math.ceil(state.max_steps / 10))
+        control.should_evaluate = args.do_eval and (last or step % every == 0)
+        control.should_log |= last
+        control.should_save |= last
+        began, first, tokens = self._origin
+        seconds = max(time.monotonic() - began, 1e-9)
+        self._pace = seconds / (step - first)
+        self._speed = {"tokens_per_second": (self.tokens - tokens) / seconds, "message": "Training"}
+        if not control.should_log:
+            self._publish(args, state, **self._speed)
+        self._pass_on_request(control, between_steps=True)
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._line.progress.message != "Evaluating":
+            self._publish(args, state, message="Evaluating")
+        # Several processes can't leave an evaluation. Before the first step there is nothing to save.
+        if args.world_size == 1 and (self._line.request == "cancelled" or not state.global_step):
+            self._line.check()
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if figures := {key: value for key, value in kwargs["logs"].items() if key in _FIGURES}:
+            state.log_history[-1]["tokens"] = self.tokens
+            self._publish(args, state, **figures, **self._speed)
+            if self._begun:
+                self._pass_on_request(control, between_steps=True)
+            if state.is_world_process_zero and (began := time.monotonic()) >= self._next_table:
+                self._keep(_charts.write_table, state.log_history)
+                self._next_table = began + (time.monotonic() - began) * _PATIENCE
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not control.should_training_stop:
+            self.chart(state)
+
+    def chart(self, state: Any) -> None:
+        if state.is_world_process_zero and state.log_history:
+            names = ", ".join(Path(name).name for name in as_tuple(self._config.data))
+            self._keep(_charts.write_table, state.log_history)
+            self._keep(_charts.draw_curve, state.log_history, f"{Path(self._config.model).name:.40} on {names:.40}")
+
+    def _keep(self, write: Callable[..., None], *arguments: Any) -> None:
+        try:
+            write(*arguments, self._folder)
+        except OSError as error:  # open in a spreadsheet, say: no reason to lose the run
+            logger.warning(f"The metrics in {self._folder} were not brought up to date: {error}")
