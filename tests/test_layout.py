@@ -15,6 +15,7 @@ MODULES = {
 # A module imports from its own row and from those above it.
 ROWS = [
     {"run", "options", "_shadow", "_notices", "_generators", "_modules", "_ranks", "_cut"},
+    {"_refusal", "_decoding"},
     {"_compat", "compat"},
     {"_inventory", "_throughput"},
     {"_count_use", "_ledger", "_metrics", "_objective", "_origins", "_retry", "_samples", "_signals", "_subclasses"},
@@ -27,10 +28,10 @@ ROWS = [
     {"_crew"},
     {"trainer"},
     {"_session", "_with_loop"},
-    {"session", "finetune"},
+    {"session", "finetune", "launch"},
     {"_doctor", "cli", "__main__", "__init__"},
 ]
-OUTSIDE_COMPAT = sorted(name for name in MODULES if name.split(".")[0] not in ROWS[1])
+OUTSIDE_COMPAT = sorted(name for name in MODULES if name.split(".")[0] not in ("_compat", "compat"))
 
 
 def row(module):
@@ -79,6 +80,12 @@ def test_only_compat_probes_upstream(name):
     allowed = {
         "_subclasses": {"signature", "TypeError", "__func__"},  # of the user's own overrides
         "_with_loop": {"signature"},  # to show it with one more parameter
+        "launch._targets": {
+            "signature",
+            "TypeError",
+            "importlib.metadata.packages_distributions",
+        },  # of whatever a config names
+        "launch._record": {"importlib.metadata.distributions"},  # which it stores
         "_doctor": {"FEATURES"},  # which it prints
     }
     assert probes(MODULES[name]) <= allowed.get(name, set())

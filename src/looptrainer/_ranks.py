@@ -68,3 +68,9 @@ class Ranks:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
                 dist.all_reduce(parameter.grad.div_(self.count))
+
+
+def leave_group() -> None:
+    """At the end of a command."""
+    if dist.is_available() and dist.is_initialized():
+        dist.destroy_process_group()

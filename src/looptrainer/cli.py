@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Sequence
 
-from looptrainer import __version__
+from looptrainer import __version__, launch
+from looptrainer._refusal import exit_status, require_extra
 from looptrainer.finetune._options import add_options, config_from
-from looptrainer.finetune._refusal import Refusal, require_extra
+from looptrainer.launch import _command as launch_command
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -35,25 +35,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     add_options(finetune)
     finetune.set_defaults(command=_finetune)
-    options = parser.parse_args(arguments)
+    run = commands.add_parser("run", help="train as a YAML config says", allow_abbrev=False)
+    launch_command.add_options(run)
+    run.set_defaults(command=_run)
+    options, unknown = parser.parse_known_args(arguments)
+    if unknown:  # overrides may stand after a flag, which subcommands can't parse
+        given = list(sys.argv[1:] if arguments is None else arguments)
+        options = run.parse_intermixed_args(given[1:]) if options.command is _run else parser.parse_args(given)
     return int(options.command(options))
 
 
 def _finetune(options: argparse.Namespace) -> int:
-    try:
+    def work() -> int:
         config = config_from(options)
-        require_extra()
+        require_extra("finetune")
         from looptrainer.finetune._command import finetune
 
         return finetune(config, options)
-    except (Refusal, ModuleNotFoundError) as error:
-        print(f"looptrainer finetune: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+
+    return exit_status("looptrainer finetune", work)
+
+
+def _run(options: argparse.Namespace) -> int:
+    return launch_command.execute("looptrainer run", lambda: launch.Launcher, options)
 
 
 def _doctor(options: argparse.Namespace) -> int:

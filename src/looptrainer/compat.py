@@ -70,6 +70,7 @@ from looptrainer._compat.handover import (
 )
 from looptrainer._compat.jobs import (
     dequantised,
+    device_arguments,
     generative_class,
     is_quantised,
     job_arguments,

@@ -256,7 +256,7 @@ def test_another_run_is_not_resumed_or_overwritten(model):
 
 def test_a_folder_has_one_job_at_a_time(model):
     Path("out").mkdir()
-    with FileLock("out/.lock"), pytest.raises(ValueError, match="Another job is using"):
+    with FileLock("out/.lock"), pytest.raises(ValueError, match="Another run is using"):
         finished(config(model))
 
 

@@ -64,6 +64,10 @@ def scan(folder: Path) -> list[Entry]:
     return [Entry(path, step, manifest.read(path)) for path in paths if (step := step_of(path)) is not None]
 
 
+def has_checkpoint(folder: Path) -> bool:
+    return any(not entry.unfinished for entry in scan(folder))
+
+
 def in_order(folder: Path) -> list[Entry]:
     """From the first saved to the last; unfinished ones come before all others."""
     entries = scan(folder)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import transformers
 
 from looptrainer._compat.features import since
@@ -19,6 +20,16 @@ def runs_jobs() -> bool:
     return since("4.57")
 
 
+def device_arguments() -> dict[str, Any]:
+    """Without these, processes that a launcher has started on the CPU would each train alone."""
+    accelerator = getattr(torch, "accelerator", torch.cuda)  # from torch 2.6
+    if accelerator.is_available() and not torch.backends.mps.is_available():
+        return {}
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        return {"use_cpu": True, "ddp_backend": "gloo"}
+    return {} if torch.backends.mps.is_available() else {"use_cpu": True}
+
+
 def job_arguments(kind: Any, **settings: Any) -> Any:
     """`settings` are as on the newest release. Each process gets one device."""
     names = {item.name for item in dataclasses.fields(kind)}
@@ -27,9 +38,7 @@ def job_arguments(kind: Any, **settings: Any) -> Any:
         settings["gradient_checkpointing_kwargs"] = {"use_reentrant": False}
     if not since("5.0") and settings["warmup_steps"] < 1:
         settings["warmup_ratio"] = settings.pop("warmup_steps")
-    if settings["use_cpu"] and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        settings["ddp_backend"] = "gloo"
-    args = kind(**settings)
+    args = kind(**settings, **device_arguments())
     args._n_gpu = min(args.n_gpu, 1)  # TRL refuses DataParallel
     return args
 

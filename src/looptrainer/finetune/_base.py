@@ -14,9 +14,9 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
 from looptrainer import compat
+from looptrainer._refusal import Refusal
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._progress import Line
-from looptrainer.finetune._refusal import Refusal
 
 _USUAL_LENGTH = 2048
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from transformers.training_args import OptimizerNames
 
 from looptrainer import compat
+from looptrainer._refusal import Refusal, nearest, require
 from looptrainer.finetune._config import FinetuneConfig
-from looptrainer.finetune._refusal import Refusal, nearest, require
 
 
 def check_installation(config: FinetuneConfig) -> None:

@@ -15,16 +15,15 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import datasets
-import torch
 import transformers
 from rich.console import Console
 
+from looptrainer._ranks import leave_group
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._job import FinetuneJob
 from looptrainer.finetune._preview import previewed
 from looptrainer.finetune._progress import GLANCE, Line
-from looptrainer.finetune._refusal import Refusal
-from looptrainer.finetune._screen import Screen, printable
+from looptrainer.finetune._screen import Screen
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM
 _ECHO = 0.5  # seconds within which a second signal is the launcher's copy of the first
@@ -36,12 +35,9 @@ def finetune(config: FinetuneConfig, options: argparse.Namespace) -> int:
     screen = Screen(speaks=first)
     transformers.logging.disable_progress_bar()  # they would tear ours
     datasets.disable_progress_bars()
-    try:
-        if options.dry_run:
-            return _dry_run(config, screen, options.json) if first else 0
-        return _train(config, screen, options.json and first)
-    except Refusal as refusal:
-        raise Refusal(printable(str(refusal))) from None
+    if options.dry_run:
+        return _dry_run(config, screen, options.json) if first else 0
+    return _train(config, screen, options.json and first)
 
 
 def _dry_run(config: FinetuneConfig, screen: Screen, as_json: bool) -> int:
@@ -74,8 +70,7 @@ def _train(config: FinetuneConfig, screen: Screen, as_json: bool) -> int:
     if as_json:  # which has no NaN
         figures = dataclasses.asdict(progress).items()
         print(json.dumps({key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in figures}))
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
+    leave_group()
     return 0 if progress.state == "completed" else 128 + (arrived[0][0] if arrived else signal.SIGINT)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from looptrainer.finetune._refusal import Refusal, nearest
+from looptrainer._refusal import Refusal, nearest
 
 ROLES = ("text", "prompt", "completion", "context", "system", "messages", "tools", "image")
 PathLike = str | os.PathLike[str]

@@ -13,12 +13,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from looptrainer._checkpoint import catalog, disk, manifest
-from looptrainer._checkpoint.folder import RunFolder
+from looptrainer._checkpoint import catalog, disk, manifest, records
+from looptrainer._refusal import Refusal
 from looptrainer.finetune._config import FinetuneConfig
-from looptrainer.finetune._refusal import Refusal
 
 RECORD, FORMAT = "finetune.json", 1
 _WRITTEN = "checkpoint-*", "*.safetensors", "*config.json", "tokenizer*", "README.md", "metrics.csv", "loss.png"
@@ -48,7 +45,7 @@ class Folder:
     def __init__(self, path: Path, config: FinetuneConfig) -> None:
         self.path, self._settings = path, _binding(config)
         self._record = self._read()
-        self.resumes = any(not entry.unfinished for entry in catalog.scan(path))
+        self.resumes = catalog.has_checkpoint(path)
         kept = self._record if self.resumes else {}
         self.started = datetime.datetime.fromisoformat(kept.get("started") or datetime.datetime.now().isoformat())
         self.run_id: str = kept.get("id") or uuid.uuid4().hex[:12]
@@ -66,13 +63,8 @@ class Folder:
             if taken := next((found for pattern in _WRITTEN for found in self.path.glob(pattern)), None):
                 raise Refusal(f"{self.path} has a {taken.name} that is not from a job. Give another output_dir.")
             return {}
-        record = manifest.read_json(self.path / RECORD)
-        if isinstance(record, dict) and type(record.get("format")) is int and record["format"] > FORMAT:
-            raise Refusal(f"{self.path} is from a newer looptrainer (format {record['format']}). Upgrade to resume it.")
-        kinds = {"format": int, "id": str, "started": str, "settings": dict, "examples": str, "model_files": list}
-        if not isinstance(record, dict) or not all(isinstance(record.get(key), kind) for key, kind in kinds.items()):
-            raise Refusal(f"{self.path / RECORD} is damaged. Restore it. Or: {_ELSEWHERE}")
-        return record
+        kinds = {"id": str, "started": str, "settings": dict, "examples": str, "model_files": list}
+        return records.read(self.path / RECORD, FORMAT, kinds)
 
     def check_examples(self, digest: str) -> None:
         if self.resumes and self._record["examples"] != digest:
@@ -92,7 +84,7 @@ class Folder:
 
     def _write(self, **changes: Any) -> None:
         self._record |= changes
-        disk.write_whole(self.path / RECORD, json.dumps(self._record, indent=2) + "\n")
+        records.write(self.path / RECORD, self._record)
 
     def replace_model(self, save: Callable[[Path], None]) -> None:
         """An earlier model's files go, as transformers would load an old adapter in place of a merged model."""
@@ -110,16 +102,3 @@ class Folder:
             self._write(model_files=new)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
-
-
-def locked(path: Path) -> Any:
-    """Held until the returned context is left. A save that was cut off is put right first."""
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        held = FileLock(path / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise Refusal(f"Another job is using {path}. Wait for it, or give another output_dir.") from None
-    except OSError as error:
-        raise Refusal(f"{path} can't be written to ({error.strerror}). Give another output_dir.") from None
-    RunFolder(path).recover()
-    return held

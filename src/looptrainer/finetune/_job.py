@@ -10,9 +10,9 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
 
+from looptrainer._refusal import require_extra
 from looptrainer.finetune._config import FinetuneConfig, output_folder, without_secrets
 from looptrainer.finetune._progress import GLANCE, FinetuneProgress, Halt, Line
-from looptrainer.finetune._refusal import require_extra
 
 Callback = TypeVar("Callback", bound=Callable[[FinetuneProgress], object])
 # Jobs share the process's random generators and accelerate's state, so they take turns.
@@ -33,7 +33,7 @@ class FinetuneJob:
     def __init__(self, config: FinetuneConfig) -> None:
         if not isinstance(config, FinetuneConfig):
             raise TypeError(f"FinetuneJob takes a FinetuneConfig, not a {type(config).__name__}.")
-        require_extra()
+        require_extra("finetune")
         self._work = import_module("looptrainer.finetune._work")  # torch and TRL, which the config doesn't need
         self._config, self._output_dir = config, output_folder(config)
         self._callbacks: list[Callable[[FinetuneProgress], object]] = []

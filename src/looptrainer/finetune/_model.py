@@ -11,10 +11,10 @@ from peft.utils.integrations import dequantize_module_weight
 from transformers.pytorch_utils import Conv1D
 
 from looptrainer import compat
+from looptrainer._refusal import Refusal, nearest
 from looptrainer.finetune._base import Base
 from looptrainer.finetune._config import FinetuneConfig, as_tuple
 from looptrainer.finetune._progress import Line
-from looptrainer.finetune._refusal import Refusal, nearest
 
 
 def trainable(base: Base, config: FinetuneConfig, args: Any, line: Line, resumes: bool) -> Any:

@@ -20,6 +20,7 @@ from rich.text import Text
 
 from looptrainer import compat
 from looptrainer._notices import Notices
+from looptrainer._refusal import Refusal, printable
 from looptrainer.finetune._base import Base
 from looptrainer.finetune._checks import check_installation
 from looptrainer.finetune._config import FinetuneConfig, output_folder
@@ -28,8 +29,6 @@ from looptrainer.finetune._data.intake import counted
 from looptrainer.finetune._data.prepared import Prepared
 from looptrainer.finetune._folder import Folder
 from looptrainer.finetune._progress import Line
-from looptrainer.finetune._refusal import Refusal
-from looptrainer.finetune._screen import printable
 
 _SHOWN, _CHARACTERS = 3, 600
 _TEMPLATES = {

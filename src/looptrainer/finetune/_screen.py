@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime
 import logging
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,15 +16,10 @@ from rich.table import Table
 from rich.text import Text
 
 from looptrainer._notices import logger
+from looptrainer._refusal import printable
 from looptrainer.finetune._progress import FinetuneProgress
 
-_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _SECONDS_PER_LINE = 10
-
-
-def printable(text: str) -> str:
-    """So that nothing in the data can steer the terminal."""
-    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def _clock(seconds: float) -> str:

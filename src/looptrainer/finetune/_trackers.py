@@ -11,9 +11,9 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.integrations.integration_utils import TensorBoardCallback, rewrite_logs
 
+from looptrainer._refusal import Refusal
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._folder import Folder
-from looptrainer.finetune._refusal import Refusal
 
 
 class _Wandb(TrainerCallback):

@@ -12,9 +12,9 @@ from trl.trainer.sft_trainer import SFTTrainer
 
 from looptrainer import compat
 from looptrainer._ranks import Ranks
+from looptrainer._refusal import Refusal
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._data.collators import real_tokens
-from looptrainer.finetune._refusal import Refusal
 from looptrainer.finetune._watch import Watch
 from looptrainer.options import LoopOptions
 from looptrainer.trainer import LoopTrainer
@@ -37,7 +37,6 @@ def arguments(config: FinetuneConfig, folder: Path) -> Any:
     return compat.job_arguments(
         SFTConfig,
         output_dir=str(folder),
-        use_cpu=not (torch.cuda.is_available() or torch.backends.mps.is_available()),
         bf16=chosen == "bf16",
         fp16=chosen == "fp16",
         activation_checkpointing=config.activation_checkpointing,

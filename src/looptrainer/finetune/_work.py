@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from accelerate.utils.memory import clear_device_cache
 
 from looptrainer import compat
+from looptrainer._checkpoint.lock import locked
 from looptrainer._notices import Notices
 from looptrainer._ranks import Ranks
 from looptrainer.finetune import _export, _model, _trainer
@@ -20,7 +21,7 @@ from looptrainer.finetune._base import Base
 from looptrainer.finetune._checks import check_installation
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._data.prepared import Prepared
-from looptrainer.finetune._folder import Folder, locked
+from looptrainer.finetune._folder import Folder
 from looptrainer.finetune._progress import Halt, Line
 from looptrainer.finetune._trackers import trackers
 from looptrainer.finetune._watch import Watch

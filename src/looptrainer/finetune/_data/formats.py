@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from looptrainer._refusal import nearest
 from looptrainer.finetune._data.records import Fault, plain_name
-from looptrainer.finetune._refusal import nearest
 
 Names = Mapping[str, tuple[str, ...]]
 _ANSWERS = ("completion", "response", "output", "answer")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from looptrainer._notices import Notices
+from looptrainer._refusal import Refusal
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._data import formats
 from looptrainer.finetune._data.conversations import example
@@ -16,7 +17,6 @@ from looptrainer.finetune._data.sources import Table
 from looptrainer.finetune._data.store import Store
 from looptrainer.finetune._data.tokens import Encoder
 from looptrainer.finetune._progress import Line
-from looptrainer.finetune._refusal import Refusal
 
 _MOST_LOST, _NAMED, _ROWS_PER_REPORT = 0.3, 3, 1000
 

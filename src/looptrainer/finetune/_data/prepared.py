@@ -11,6 +11,7 @@ from typing import Any
 
 from looptrainer import compat
 from looptrainer._notices import Notices
+from looptrainer._refusal import Refusal
 from looptrainer.finetune._base import Base
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._data import collators
@@ -20,7 +21,6 @@ from looptrainer.finetune._data.store import Store
 from looptrainer.finetune._data.template import Template
 from looptrainer.finetune._data.tokens import Encoder
 from looptrainer.finetune._progress import Line
-from looptrainer.finetune._refusal import Refusal
 
 _FEWEST, _MOST, _SHARE, _FEWEST_TO_DIVIDE = 16, 128, 0.05, 32
 

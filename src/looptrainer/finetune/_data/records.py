@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from looptrainer.finetune._refusal import Refusal
+from looptrainer._refusal import Refusal
 
 MOST_CHARACTERS, MOST_LEVELS, MOST_TURNS = 2_000_000, 32, 1000
 

@@ -14,15 +14,15 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from looptrainer._decoding import opened
 from looptrainer._notices import Notices
+from looptrainer._refusal import Refusal, nearest
 from looptrainer.finetune._config import FinetuneConfig, as_tuple
 from looptrainer.finetune._data import formats
-from looptrainer.finetune._data.decoding import opened
 from looptrainer.finetune._data.json_rows import JsonRows
 from looptrainer.finetune._data.records import Fault, Record
 from looptrainer.finetune._data.table_rows import TableRows
 from looptrainer.finetune._progress import Line
-from looptrainer.finetune._refusal import Refusal, nearest
 
 EVAL_SPLITS = ("eval", "validation", "valid", "val", "test")
 _JSON, _TABLE, _PARQUET = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv", ".tab"), (".parquet",)

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from looptrainer import compat
+from looptrainer._refusal import Refusal
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._data.conversations import Turn, said
 from looptrainer.finetune._data.records import Fault
-from looptrainer.finetune._refusal import Refusal
 
 _MARK = "\U000f0a11"  # for private use
 _DATE = re.compile(r"""strftime_now\((["'])([^"']*)\1\)""")

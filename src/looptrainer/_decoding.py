@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TextIO
 
 from looptrainer._notices import Notices
-from looptrainer.finetune._refusal import Refusal
+from looptrainer._refusal import Refusal
 
 _PACKED = {b"PK\x03\x04": "a ZIP or Excel file", b"\x1f\x8b": "a gzip file", b"\xd0\xcf\x11\xe0": "an Excel file"}
 # Bytes that are not UTF-8 are read as lone surrogates, so that the row which has them can be named.
@@ -24,7 +24,7 @@ def _encoding(path: Path) -> str:
     with path.open("rb") as file:
         head = file.read(4)
         if kind := next((kind for start, kind in _PACKED.items() if head.startswith(start)), None):
-            raise Refusal(f"{path} is {kind}, not text. Unpack it, or export it as CSV or JSONL.")
+            raise Refusal(f"{path} is {kind}, not text. Unpack it, or export it as text.")
         if (marked := json.detect_encoding(head)) != "utf-8":
             return marked
         file.seek(0)
@@ -42,11 +42,13 @@ def opened(path: Path, encoding: str | None, notices: Notices) -> Iterator[TextI
     """Every kind of line end is read as a line feed."""
     found = encoding or _encoding(path)
     if found != encoding and found == "cp1252":
-        notices.warn(f"{path} is not UTF-8, and is read as Windows-1252. If it is something else, set encoding.")
+        notices.warn(
+            f"{path} is not UTF-8, and is read as Windows-1252. If it is not, name its encoding or save it as UTF-8."
+        )
     try:
         with path.open(encoding=found, errors="surrogateescape") as file:
             if file.read(1) != "\ufeff":
                 file.seek(0)
             yield file
     except UnicodeError as error:
-        raise Refusal(f"{path} is not {found} throughout ({error}). Save it as UTF-8, or set encoding.") from None
+        raise Refusal(f"{path} is not {found} throughout ({error}). Save it as UTF-8.") from None

@@ -1,0 +1,26 @@
+"""The versioned JSON file that says whose a run's folder is."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from looptrainer._checkpoint import disk, manifest
+from looptrainer._refusal import Refusal
+
+
+def read(path: Path, newest: int, kinds: Mapping[str, type]) -> dict[str, Any]:
+    """`kinds` has the type of each key that the record must have."""
+    record = manifest.read_json(path)
+    if isinstance(record, dict) and type(record.get("format")) is int:
+        if record["format"] > newest:
+            raise Refusal(f"{path.parent} is from a newer looptrainer (format {record['format']}). Upgrade to use it.")
+        if all(isinstance(record.get(key), kind) for key, kind in kinds.items()):
+            return record
+    raise Refusal(f"{path} is damaged. Restore it, or give another output_dir.")
+
+
+def write(path: Path, record: Mapping[str, Any]) -> None:
+    disk.write_whole(path, json.dumps(record, indent=2) + "\n")

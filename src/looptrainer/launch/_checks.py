@@ -1,0 +1,168 @@
+"""All that can be refused in a config before anything is built."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Collection
+from typing import Any
+
+from transformers import Trainer, TrainingArguments
+
+from looptrainer._refusal import Refusal, nearest
+from looptrainer.launch import _schedule
+from looptrainer.launch._targets import SPECIAL, Signature, locate
+from looptrainer.launch._tree import REFERENCE, Tree, children, leaves, reference
+from looptrainer.options import LoopOptions
+
+# In the order in which they are built. The model is last, as it takes longest to load.
+PARTS = (
+    "args",
+    "tokenizer",
+    "train_dataset",
+    "eval_dataset",
+    "data_collator",
+    "train_dataloader",
+    "eval_dataloader",
+    "loss_fn",
+    "compute_metrics",
+    "callbacks",
+    "model",
+)
+KEYS = (*PARTS, "adapter", "optimizer", "scheduler", "warmup", "loop_options", "trainer")
+_SEVERAL = ("eval_dataset", "callbacks")
+_FILLED = {"optimizer": ("params", "lr"), "scheduler": _schedule.FILLED}
+_TRAINERS_PARTS = {
+    **{name: name for name in ("model", "args", "train_dataset", "eval_dataset", "data_collator")},
+    **{name: name for name in ("compute_metrics", "callbacks", "loop_options", "tokenizer")},
+    "processing_class": "tokenizer",
+}
+# The arguments that each part takes the place of.
+_REPLACED = {
+    "optimizer": ("learning_rate", "weight_decay", "optim", "optim_args", "adam_beta1", "adam_beta2", "adam_epsilon"),
+    "scheduler": ("lr_scheduler_type", "lr_scheduler_kwargs"),
+    "warmup": ("warmup_steps", "warmup_ratio"),
+}
+
+
+def used_keys(written: Tree, resolved: Tree, own: Collection[str]) -> Tree:
+    """Any other key at the top must serve an interpolation, and has done its work."""
+    known = (*KEYS, *own)
+    interpolations = " ".join(value for _, value in leaves(written) if isinstance(value, str) and "${" in value)
+    for key in resolved:
+        if key not in known and not re.search(
+            rf"(\$\{{|oc\.[\w.]+:)[\s.]*{re.escape(str(key))}\s*[.,\[}}]", interpolations
+        ):
+            hint = nearest(str(key), known) or f" The keys are {', '.join(known)}."
+            raise Refusal(f"{key} is not a key of the config, and no interpolation uses it.{hint}")
+    return {key: value for key, value in resolved.items() if key in known and value is not None}
+
+
+def trainer_class(config: Tree) -> Any:
+    kind = locate(config.get("trainer", {}).get("_target_", "looptrainer.LoopTrainer"), "trainer")
+    if not (inspect.isclass(kind) and issubclass(kind, Trainer)):
+        raise Refusal("trainer._target_ must be a subclass of transformers.Trainer, such as trl.SFTTrainer.")
+    return kind
+
+
+def arguments_class(config: Tree) -> Any:
+    """By default the one that the trainer asks for."""
+    if "_target_" in config.get("args", {}):
+        return locate(config["args"]["_target_"], "args")
+    signature = Signature(trainer_class(config))
+    kinds = signature.kinds("args") if "args" in signature.parameters else []
+    return next((k for k in kinds if inspect.isclass(k) and issubclass(k, TrainingArguments)), TrainingArguments)
+
+
+def check(config: Tree, own_stages: Collection[str]) -> None:
+    """Also reads a bare `no` for a strategy as the word. `own_stages` are those that a subclass builds."""
+    for key, node in config.items():
+        fits = isinstance(node, dict) or (key in PARTS[1:] and reference(node))
+        if key in KEYS and key not in own_stages and not (fits or (key == "callbacks" and isinstance(node, list))):
+            raise Refusal(f"{key} must be a {'list' if key == 'callbacks' else 'dict'}, not {node!r:.80}.")
+    for needed in (["model"], ["train_dataset", "train_dataloader"]):
+        if not any(key in config or key in own_stages for key in needed):
+            raise Refusal(f"The config has no {' or '.join(needed)}. Add one, with a _target_.")
+    _check_settings(config)
+    for key, node in config.items():
+        if key in ("args", "trainer", "warmup", "loop_options"):
+            _check_nested(children(node, key))
+            continue
+        if key in KEYS and key not in own_stages:
+            _require_targets(key, node)
+        _check_nested([(key, node)])
+    _check_references(config, {*config, *own_stages, "args"} - {"adapter", "warmup", "trainer", "loop_options"})
+
+
+def _require_targets(key: str, node: Any) -> None:
+    several = key in _SEVERAL and (isinstance(node, list) or all(isinstance(v, dict | None) for v in node.values()))
+    for name, each in children(node, key) if several else [(key, node)]:
+        if not (reference(each) or each is None or (isinstance(each, dict) and "_target_" in each)):
+            close = [n for n in each if nearest(str(n), ["_target_"])] if isinstance(each, dict) else []
+            raise Refusal(f"{name} has no _target_." + "".join(f" Is {name}.{n} meant for it?" for n in close[:1]))
+
+
+def _check_nested(nodes: list[tuple[str, Any]]) -> None:
+    for key, node in nodes:
+        if isinstance(node, dict) and "_target_" in node:
+            Signature(locate(node["_target_"], key)).check(node, key, _FILLED.get(key, ()))
+            if node.get("_recursive_") is False:
+                continue
+        _check_nested(children(node, key))
+
+
+def _check_settings(config: Tree) -> None:
+    args, trainer = config.setdefault("args", {}), config.get("trainer", {})
+    args.update({name: "no" for name, value in args.items() if value is False and str(name).endswith("_strategy")})
+    Signature(arguments_class(config)).check(args, "args", partial=True)
+    if not isinstance(args.get("output_dir"), str) or reference(args["output_dir"]) or not args["output_dir"]:
+        raise Refusal("The config has no args.output_dir. Name a folder for the run.")
+    for name in ("hub_token", "push_to_hub_token"):
+        if args.get(name):
+            raise Refusal(f"args.{name} would be stored in every checkpoint. Log in, or set HF_TOKEN instead.")
+    if args.get("resume_from_checkpoint"):
+        raise Refusal("args.resume_from_checkpoint is not used. Go on with --resume DIR.")
+    for name in trainer.keys() & _TRAINERS_PARTS.keys():
+        raise Refusal(f"trainer.{name} belongs at the top of the config, as {_TRAINERS_PARTS[name]}.")
+    Signature(trainer_class(config)).check(trainer, "trainer", _TRAINERS_PARTS)
+    for key, kind in (("loop_options", LoopOptions), ("warmup", _schedule.Warmup)):
+        if special := config.get(key, {}).keys() & set(SPECIAL):
+            raise Refusal(f"{key} takes plain keys. Remove its {min(special)}.")
+        Signature(kind).check(config.get(key, {}), key)
+        try:
+            kind(**config.get(key, {}))
+        except ValueError as error:
+            raise Refusal(str(error).replace("LoopOptions.", "loop_options.")) from None
+    _check_clashes(config, args)
+
+
+def _check_clashes(config: Tree, args: Tree) -> None:
+    for part, names in _REPLACED.items():
+        values = [value for _, value in leaves(config.get(part, {}))]
+        for name in (name for name in names if part in config and name in args):
+            handed_on = name == "learning_rate" and "lr" not in config[part]
+            if not handed_on and (part == "warmup" or args[name] not in values):
+                raise Refusal(f"args.{name} would have no effect, as the config has its own {part}. Set it there.")
+    if "warmup" in config and (name := _schedule.own_warmup_key(config.get("scheduler", {}))):
+        raise Refusal(f"warmup would have no effect, as scheduler.{name} is given. Remove one of them.")
+    for kind in ("train", "eval"):
+        taken = any(f"${{built:{kind}_dataset" in str(value) for _, value in leaves(config.get(f"{kind}_dataloader")))
+        if f"{kind}_dataloader" in config and f"{kind}_dataset" in config and not taken:
+            raise Refusal(
+                f"{kind}_dataset would have no effect, as there is a {kind}_dataloader. Remove it, or give the "
+                f"dataloader ${{built:{kind}_dataset}}."
+            )
+
+
+def _check_references(config: Tree, built: set[str]) -> None:
+    for key, value in leaves(config):
+        if not (isinstance(value, str) and (found := REFERENCE.search(value))):
+            continue
+        if not reference(value):
+            raise Refusal(f"{key}: {found[0]} must be the whole value, as it is not text.")
+        in_scheduler, name = key.startswith("scheduler."), found[2].partition(".")[0]
+        known = built - {"scheduler", "optimizer"} | ({"optimizer"} if in_scheduler else set())
+        if found[1] == "plan" and not in_scheduler:
+            raise Refusal(f"{key}: the plan is known only to the scheduler. Read run.plan in a phase instead.")
+        if name not in (choices := sorted(known) if found[1] == "built" else list(_schedule.PLAN)):
+            raise Refusal(f"{key}: {found[0]} is not one of {', '.join(choices)}.{nearest(name, choices)}")

@@ -1,0 +1,58 @@
+"""`looptrainer run`, and a subclass's own command."""
+
+from __future__ import annotations
+
+import argparse
+import shlex
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from looptrainer._refusal import Refusal, exit_status
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Build a trainer from a YAML config, and train. A config runs code, as a script does."
+    parser.usage = "%(prog)s (CONFIG | --resume DIR) [KEY=VALUE ...] [options]"
+    parser.add_argument("config", nargs="?", metavar="CONFIG", help="a YAML file; its folder has its config groups")
+    parser.add_argument(
+        "overrides", nargs="*", metavar="KEY=VALUE", help="Hydra's: key=value changes, +key=value adds, ~key removes"
+    )
+    parser.add_argument("--resume", metavar="DIR", help="go on with the run in this folder")
+    parser.add_argument("--allow-changes", action="store_true", help="resume with overrides that change the result")
+    parser.add_argument("--dump-config", action="store_true", help="check and print the resolved config; don't train")
+
+
+def execute(program: str, kind: Callable[[], Any], options: argparse.Namespace) -> int:
+    """`kind` gives the launcher's class."""
+
+    def work() -> int:
+        if options.resume is not None:
+            overrides = [options.config] * (options.config is not None) + options.overrides
+            launcher = kind().resume(options.resume, overrides, allow_changes=options.allow_changes)
+        elif options.config is None or options.allow_changes:
+            raise Refusal("Give a config file, or --resume DIR. --allow-changes is for a resume.")
+        else:
+            launcher = kind()(options.config, options.overrides)
+        if options.dump_config:
+            sys.stdout.write(launcher.dump_config())
+        else:
+            _train(program, launcher)
+        return 0
+
+    return exit_status(program, work)
+
+
+def _train(program: str, launcher: Any) -> None:
+    from looptrainer._ranks import leave_group
+
+    try:
+        trainer = launcher.run()
+    except KeyboardInterrupt:
+        if (launcher.output_dir / "launch.json").exists():
+            print(f"\nGo on with: {program} --resume {shlex.quote(str(launcher.output_dir))}", file=sys.stderr)
+        raise
+    if trainer.is_world_process_zero():
+        state = trainer.state
+        print(f"Trained for {state.global_step} of {state.max_steps} steps. The run is in {launcher.output_dir}")
+    leave_group()

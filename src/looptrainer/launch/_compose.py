@@ -1,0 +1,124 @@
+"""From files and overrides to a resolved config. Hydra composes, and OmegaConf interpolates."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.utils import create_config_search_path
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigLoadError, ConfigResult
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from looptrainer._decoding import opened
+from looptrainer._notices import Notices
+from looptrainer._refusal import Refusal, nearest
+from looptrainer._shadow import shadow
+from looptrainer.launch._tree import Tree, leaves
+
+Resolvers = Mapping[str, Callable[..., Any]]
+
+
+class _Files(FileConfigSource):
+    """Hydra's own reads UTF-8 only, wants `.yaml`, and misses an `@package` line behind a byte-order mark."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "looptrainer"
+
+    def _find(self, name: str) -> Path | None:
+        stem = name.removesuffix(".yaml")
+        paths = (Path(self.path, each) for each in (f"{stem}.yaml", f"{stem}.yml", stem))
+        return next(filter(Path.is_file, paths), None)
+
+    def is_config(self, config_path: str) -> bool:
+        return self._find(config_path) is not None
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        if (path := self._find(config_path)) is None:
+            raise ConfigLoadError(f"Config not found: {Path(self.path, config_path)}")
+        try:
+            with opened(path, None, Notices(speaks=False)) as file:
+                text = file.read()
+            config = OmegaConf.load(io.StringIO(text))
+        except (yaml.YAMLError, OmegaConfBaseException, OSError, RecursionError) as error:
+            raise Refusal(f"{path} is not valid YAML: {error}".replace('in "<file>", ', "at ")) from None
+        return ConfigResult(self.provider, self.full_path(), config, self._get_header_dict(text))
+
+
+def _load(path: Path, overrides: Sequence[str]) -> DictConfig:
+    """Not through `hydra.compose`, which can't be used inside a program that has initialised Hydra itself."""
+    setup_globals()
+    Plugins.instance().register(_Files)
+    loader = ConfigLoaderImpl(create_config_search_path(f"{_Files.scheme()}://{path.parent}"))
+    return loader.load_configuration(path.name, list(overrides), RunMode.RUN)
+
+
+def _composed(path: Path, overrides: Sequence[str]) -> DictConfig:
+    if not path.is_file():
+        raise Refusal(f"There is no file {path}.{nearest(path.name, (each.name for each in path.parent.glob('*')))}")
+    try:
+        return _load(path, overrides)
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        if isinstance(error, Refusal):
+            raise
+        message = str(error).partition("\nConfig search path:")[0].strip()
+        if found := re.match(r"Could not (?:override|delete from config\.) '([^']+)'", message):
+            with suppress(HydraException):
+                known = _unresolved(_load(path, []))
+                message += "\n" + nearest(found[1], (key for key, _ in leaves(known) if key[:6] != "hydra.")).strip()
+        raise Refusal(f"{path.name}: {message.strip()}") from None
+
+
+def _unresolved(config: DictConfig) -> Tree:
+    return cast("Tree", OmegaConf.to_container(config))
+
+
+def _deferred(name: str, path: str) -> str:
+    return f"${{{name}:{path}}}"
+
+
+@contextmanager
+def _registered(resolvers: Resolvers) -> Iterator[None]:
+    """OmegaConf's are global, so those of one launcher are taken away again."""
+    new = [name for name in resolvers if not OmegaConf.has_resolver(name)]
+    try:
+        for name, resolver in resolvers.items():
+            OmegaConf.register_new_resolver(name, resolver, replace=True)
+        yield
+    finally:
+        for name in new:
+            OmegaConf.clear_resolver(name)
+
+
+def compose(path: Path, overrides: Sequence[str], resolvers: Resolvers) -> tuple[Tree, Tree]:
+    """The config as it was written, and resolved. `${built:...}` and `${plan:...}` are left for later."""
+    config = _composed(path, overrides)
+    hydra, later = HydraConfig.instance(), {name: partial(_deferred, name) for name in ("built", "plan")}
+    with shadow(hydra, "cfg", OmegaConf.masked_copy(config, ["hydra"])), _registered({**resolvers, **later}):
+        with open_dict(config):
+            del config["hydra"]
+        try:
+            return _unresolved(config), cast(
+                "Tree", OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+            )
+        except OmegaConfBaseException as error:
+            message = str(error).partition("\n")[0]
+            if found := re.search(r"Interpolation key '([^']+)' not found", message):
+                message += "." + nearest(found[1], (key for key, _ in leaves(_unresolved(config))))
+            elif message.startswith("Missing mandatory"):
+                message = f"It has no value. Give one, as in {error.full_key}=VALUE."
+            raise Refusal(f"{error.full_key}: {message}") from None

@@ -1,0 +1,74 @@
+"""What a run's folder keeps so that it can be resumed alone: `config.yaml` and `launch.json`."""
+
+from __future__ import annotations
+
+import platform
+import re
+from importlib.metadata import distributions
+from pathlib import Path
+from typing import Any
+
+from looptrainer._checkpoint import catalog, disk, records
+from looptrainer._refusal import Refusal
+from looptrainer.launch._secrets import is_secret
+from looptrainer.launch._tree import Tree, as_yaml, leaves
+
+CONFIG, RECORD, FORMAT = "config.yaml", "launch.json", 1
+_KINDS = {"launcher": str, "working_dir": str, "config_dir": str, "processes": int, "versions": dict, "withheld": list}
+_MATTER = ("torch", "transformers", "accelerate", "datasets", "tokenizers", "peft", "trl", "numpy")
+# Not the evaluation's interval: starting a dataloader draws from the generator that dropout uses.
+_HARMLESS = re.compile(
+    r"args\.(output_dir|logging_(steps|strategy|first_step|dir)|log_level|report_to(\.\d+)?|run_name|disable_tqdm)"
+    r"|loop_options\.(max_seconds|background_save|eval_csv|sample_\w+(\.\d+)?)"
+)
+_SAVING = re.compile(r"args\.save_(steps|strategy|total_limit)")
+_UNSET = "(unset)"
+
+
+def versions() -> dict[str, str]:
+    installed = {str(each.metadata["Name"]).lower(): each.version for each in reversed(list(distributions()))}
+    return {"python": platform.python_version(), **dict(sorted(installed.items()))}
+
+
+def read(folder: Path) -> dict[str, Any]:
+    if not (folder / RECORD).is_file():
+        above = f" Did you mean {folder.parent}?" * (folder.parent / RECORD).is_file()
+        raise Refusal(f"{folder} is not the folder of a launched run: it has no {RECORD}.{above}")
+    return records.read(folder / RECORD, FORMAT, _KINDS)
+
+
+def require_free(folder: Path) -> None:
+    """A run that failed before it saved anything may be replaced."""
+    ours = (folder / RECORD).exists()
+    if catalog.has_checkpoint(folder) or (ours and read(folder).get("finished")):
+        resume = f"Go on with --resume {folder}, or give" if ours else "Give"
+        raise Refusal(f"{folder} has a run already. {resume} another args.output_dir.")
+    found = (path for pattern in (CONFIG, "*config.json", "*.safetensors") for path in folder.glob(pattern))
+    if not ours and (taken := next(found, None)):
+        raise Refusal(f"{folder} has a {taken.name} that the run would overwrite. Give another args.output_dir.")
+
+
+def write(folder: Path, config: Tree | None, record: dict[str, Any]) -> None:
+    records.write(folder / RECORD, {**record, "format": FORMAT})
+    if config is not None:
+        disk.write_whole(folder / CONFIG, as_yaml(config))
+
+
+def changes(before: Tree, after: Tree, withheld: list[str]) -> list[str]:
+    """Those that would change the result, in words."""
+    old, new = ({key: value for key, value in leaves(tree) if value not in ({}, [])} for tree in (before, after))
+    free_saves = not (old.get("args.load_best_model_at_end") or new.get("args.load_best_model_at_end"))
+    return [
+        f"{key}: {old.get(key, _UNSET)} -> {new.get(key, _UNSET)}"
+        for key in {**old, **new}
+        if old.get(key, _UNSET) != new.get(key, _UNSET)
+        and not (_HARMLESS.fullmatch(key) or (free_saves and _SAVING.fullmatch(key)))
+        and not (is_secret(key) or key in withheld)
+    ]
+
+
+def differences(record: dict[str, Any], processes: int) -> list[str]:
+    """Between then and now, as far as they can change the result."""
+    then, now = {**record["versions"], "processes": record["processes"]}, {**versions(), "processes": processes}
+    names = (name for name in ("processes", *_MATTER) if name in then and then[name] != now.get(name))
+    return [f"{name} {then[name]} (now {now.get(name)})" for name in names]

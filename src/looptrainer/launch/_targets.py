@@ -1,0 +1,163 @@
+"""Hold a node of the config against the function or class that it names, without calling that."""
+
+from __future__ import annotations
+
+import collections.abc
+import enum
+import inspect
+import logging
+import os
+import sys
+import types
+import typing
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from difflib import get_close_matches
+from importlib.metadata import packages_distributions
+from inspect import Parameter
+from typing import Any
+
+import torch
+from hydra.utils import get_object
+
+from looptrainer._refusal import Refusal, nearest
+from looptrainer._shadow import shadow
+from looptrainer.launch._tree import reference
+
+SPECIAL = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_")
+_WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list", dict: "a dict"}
+
+
+def locate(name: Any, key: str) -> Any:
+    if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
+        raise Refusal(f"{key}._target_ must be a dotted path such as torch.optim.AdamW, not {name!r:.80}.")
+    try:
+        with _quiet():
+            target = get_object(name)
+    except Exception as error:  # importing runs the module's code
+        raise Refusal(f"{key}._target_: {name} {_why_not(name, error)}") from None
+    if not callable(target):
+        raise Refusal(f"{key}._target_: {name} is not a class or a function.")
+    return target
+
+
+def _quiet() -> Any:
+    """Hydra logs the error that it raises."""
+    return shadow(logging.getLogger("hydra.utils"), "disabled", True)
+
+
+def _why_not(name: str, error: Exception) -> str:
+    parts = name.split(".")
+    for end in range(len(parts) - 1, -1, -1):
+        with suppress(Exception), _quiet():
+            known = dir(get_object(".".join(parts[:end]))) if end else [*sys.modules, *packages_distributions()]
+            close = get_close_matches(parts[end], known, n=1) if parts[end] not in known else []
+            if close:
+                return f"is not known. Did you mean {'.'.join([*parts[:end], *close, *parts[end + 1 :]])!r}?"
+            break
+    return f"can't be imported ({error.__cause__ or error})."
+
+
+class Signature:
+    """A class that hands `**kwargs` on takes the parameters of its bases too.
+
+    Attributes:
+        is_open: It takes any keyword, or doesn't tell.
+    """
+
+    def __init__(self, target: Any) -> None:
+        self.parameters: dict[str, Parameter] = {}
+        self._homes: dict[str, Any] = {}
+        self.is_open = True
+        classes = target.__mro__[:-1] if inspect.isclass(target) else ()
+        inits = [vars(cls)["__init__"] for cls in classes if "__init__" in vars(cls)]
+        self._required: list[str] = []
+        for depth, function in enumerate(inits or [target]):
+            try:
+                own = list(inspect.signature(function).parameters.values())[bool(inits) :]
+            except (TypeError, ValueError):
+                return
+            named = [each for each in own if each.kind not in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL)]
+            self._required += [each.name for each in named if each.default is Parameter.empty and not depth]
+            for each in named:
+                self.parameters.setdefault(each.name, each)
+                self._homes.setdefault(each.name, inspect.getmodule(function))
+            if not any(each.kind is Parameter.VAR_KEYWORD for each in own):
+                self.is_open = False
+                return
+            if not _hands_on(function):
+                return
+
+    def kinds(self, name: str) -> list[Any]:
+        """The members of the parameter's annotation, or else its default's type. Empty if that is not known."""
+        parameter = self.parameters[name]
+        hint = parameter.annotation
+        if isinstance(hint, str):
+            try:
+                hint = eval(hint, dict(vars(self._homes[name])))  # as typing.get_type_hints does for all at once
+            except Exception:
+                return []
+        if hint is Parameter.empty:
+            return {bool: [bool, str], int: [float], float: [float]}.get(type(parameter.default), [])
+        is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+        return list(typing.get_args(hint)) if is_union else [hint]
+
+    def check(self, node: Mapping[Any, Any], key: str, given: Collection[str] = (), partial: bool = False) -> None:
+        """`given` are the parameters that the launcher fills in."""
+        named = {str(name): value for name, value in node.items() if name not in SPECIAL}
+        positional = list(self.parameters)[: len(node.get("_args_") or ())]
+        missing = [name for name in self._required if name not in (*named, *given, *positional)]
+        for name, value in named.items():
+            if name in self.parameters:
+                self._check_value(name, value, f"{key}.{name}")
+            elif not self.is_open or nearest(name, missing) or get_close_matches(name, SPECIAL, cutoff=0.8):
+                hint = nearest(name, [*self.parameters, *SPECIAL]) or f" It takes {', '.join(self.parameters):.400}."
+                raise Refusal(f"{key}.{name} is not a key of {node.get('_target_', key)}.{hint}")
+        if missing and not (partial or node.get("_partial_")):
+            raise Refusal(
+                f"{key} lacks {', '.join(missing)}, which {node.get('_target_', key)} needs. Add that or, to pass on "
+                "the function itself, `_partial_: true`."
+            )
+
+    def _check_value(self, name: str, value: Any, key: str) -> None:
+        if reference(value) or (isinstance(value, dict) and "_target_" in value):
+            return
+        default, kinds = self.parameters[name].default, self.kinds(name)
+        plain = [each for each in map(_plain, kinds) if each is not None]
+        if not plain or Any in plain or value == default or any(_fits(value, kind) for kind in plain):
+            return
+        if value is None and (type(None) in kinds or self.parameters[name].annotation is Parameter.empty):
+            return
+        wanted = " or ".join(dict.fromkeys(_WORDS[kind] for kind in plain))
+        hint = ""
+        if isinstance(value, str) and (value[-1:].isdigit() or value.lower() in ("true", "false")):
+            hint = " Write it without quotes, with a point for decimals; from the environment, use oc.decode."
+        elif str in plain and value is not None and not isinstance(value, (dict, list)):
+            hint = " Put it in quotes, or YAML reads it as a number or a boolean."
+        raise Refusal(f"{key} must be {wanted}, not {value!r:.80}.{hint}")
+
+
+def _hands_on(function: Any) -> bool:
+    """Whether `**kwargs` seems only to be passed to a base. One that is read may hold anything."""
+    code = inspect.unwrap(function).__code__ if inspect.isfunction(inspect.unwrap(function)) else None
+    return code is not None and "__init__" in code.co_names and not {"pop", "get", "items"} & set(code.co_names)
+
+
+def _plain(kind: Any) -> Any:
+    """What a YAML value must be to pass for this type: one of `_WORDS`, `Any`, or `None` if it takes an object."""
+    origin = typing.get_origin(kind) or kind
+    if origin in _WORDS:
+        return origin
+    if origin is typing.Literal or not inspect.isclass(origin) or origin in (Any, object):
+        return Any
+    if issubclass(origin, (str, os.PathLike)):
+        return str
+    if issubclass(origin, (enum.Enum, torch.dtype, torch.device)):  # which libraries also take by name
+        return Any
+    if issubclass(origin, collections.abc.Mapping):
+        return dict
+    return list if origin in (tuple, set, collections.abc.Sequence, collections.abc.Iterable) else None
+
+
+def _fits(value: Any, kind: type) -> bool:
+    return type(value) is kind or (kind is float and type(value) is int)

@@ -1,0 +1,48 @@
+"""A config as nested dicts and lists."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from omegaconf import OmegaConf
+
+Tree = dict[str, Any]
+REFERENCE = re.compile(r"\$\{(built|plan):([\w.]+)\}")
+
+
+def children(node: Any, key: str) -> list[tuple[str, Any]]:
+    items = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
+    return [(f"{key}.{name}" if key else str(name), child) for name, child in items]
+
+
+def leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """With their dotted keys."""
+    if not (below := children(node, key)):
+        yield key, node
+    for name, child in below:
+        yield from leaves(child, name)
+
+
+def mapped(node: Any, change: Callable[[str, Any], Any], key: str = "") -> Any:
+    """A copy, with `change(key, value)` for each value that is no dict or list."""
+    if not isinstance(node, (dict, list)):
+        return change(key, node)
+    values = [mapped(child, change, name) for name, child in children(node, key)]
+    return dict(zip(node, values, strict=True)) if isinstance(node, dict) else values
+
+
+def reference(value: Any) -> re.Match[str] | None:
+    return REFERENCE.fullmatch(value) if isinstance(value, str) else None
+
+
+def escaped(value: Any) -> Any:
+    """So that resolved text stays text when OmegaConf reads it again."""
+    if not isinstance(value, str) or reference(value):
+        return value
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+
+
+def as_yaml(tree: Tree) -> str:
+    return OmegaConf.to_yaml(OmegaConf.create(tree))
