@@ -3,6 +3,7 @@
 import argparse
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import nox
@@ -19,13 +20,15 @@ nox.options.sessions = ["lint", "types", "tests"]
 
 UV_SETTINGS = {key: value for key, value in environments.process_environment().items() if key.startswith("UV_")}
 COMPANIONS = ["accelerate", "peft", "numpy"]
+EVERYTHING = ".[finetune,launch]"
+NEWEST = cells.CELLS[cells.NEWEST]
+TRL = f"trl<={NEWEST['trl']}"
+TESTED = [f"torch=={NEWEST['torch']}", *(f"{name}<={NEWEST[name]}" for name in ("transformers", "accelerate", "peft"))]
 
 
 def install(session, *more, project="."):
     """The project with the newest tested releases that this Python can have."""
-    newest = cells.CELLS[cells.NEWEST]
-    caps = [f"{package}<={newest[package]}" for package in ("transformers", "accelerate", "peft")]
-    session.install("--editable", project, f"torch=={newest['torch']}", *caps, *more, env=UV_SETTINGS)
+    session.install("--editable", project, *TESTED, *more, env=UV_SETTINGS)
 
 
 def run(session, *command):
@@ -42,15 +45,14 @@ def quickstart(session):
 
 
 def run_tests(session, group, *arguments, project="."):
-    trl = f"trl<={cells.CELLS[cells.NEWEST]['trl']}"
-    install(session, trl, *environments.TEST_GROUP, "--group", group, project=project)
+    install(session, TRL, *environments.TEST_GROUP, "--group", group, project=project)
     run(session, "python", "-m", "pytest", "-q", "--disable-warnings", *arguments, *session.posargs)
 
 
 @nox.session
 def tests(session):
     """Run the test suite on the newest tested release; add --slow for real models and the long tests."""
-    run_tests(session, "companions", "-n", "auto", "--maxprocesses=4", project=".[finetune]")
+    run_tests(session, "companions", "-n", "auto", "--maxprocesses=4", project=EVERYTHING)
 
 
 @nox.session
@@ -65,6 +67,36 @@ def finetune_oldest(session):
     oldest = cells.pins(cells.CELLS["4.57.6"], ["transformers", "accelerate", "peft", "trl", "datasets"])
     install(session, *oldest, *environments.TEST_GROUP, "--group", "companions", project=".[finetune]")
     run(session, "python", "-m", "pytest", "-q", "--disable-warnings", "-n", "2", "tests/finetune", *session.posargs)
+
+
+@nox.session(venv_backend="none")
+def launch_oldest(session):
+    """Run the launcher's tests in the oldest cell."""
+    name, cell = next(iter(cells.CELLS.items()))
+    python = environments.build(f"launch-{name}", cell, ["-r", environments.LOCKS / f"{name}.txt", "hydra-core==1.3.2"])
+    environments.run(python, "-m", "pytest", "-q", "--disable-warnings", "-n", "2", "tests/launch", *session.posargs)
+
+
+@nox.session
+def docs(session):
+    """Build the docs into site/, in strict mode."""
+    session.install("--group", "docs", env=UV_SETTINGS)
+    session.run("mkdocs", "build", "--strict")
+
+
+@nox.session(venv_backend="none")
+def installs(session):
+    """Install the wheel, and the last commit by a git URL, into empty environments; run the docs' snippets in each."""
+    with tempfile.TemporaryDirectory() as folder:
+        environments.run("uv", "build", "--quiet", "--wheel", "--out-dir", folder, cells.ROOT)
+        for index, source in enumerate([next(Path(folder).glob("*.whl")).as_uri(), f"git+{cells.ROOT.as_uri()}"]):
+            python = environments.python_of(home := Path(folder, str(index)))
+            environments.run("uv", "venv", "--quiet", "--no-project", "--python", sys.executable, home)
+            add = ["uv", "pip", "install", "--quiet", "--python", python]
+            environments.run(*add, f"looptrainer @ {source}", *TESTED[:3])
+            environments.run(python.with_name("looptrainer"), "doctor", cwd=folder)
+            environments.run(*add, f"looptrainer[finetune,launch] @ {source}", *TESTED, TRL, "pytest")
+            environments.run(python, "-m", "pytest", "-q", "--disable-warnings", "tests/test_docs.py")
 
 
 @nox.session
@@ -87,7 +119,7 @@ def bench(session):
     names, arguments = session.posargs[:1] or ["overhead", "unpadding"], session.posargs[1:]
     if names[0] not in known:
         session.error(f"Name one of {', '.join(known)}, and give its options after the name.")
-    install(session, f"trl<={cells.CELLS[cells.NEWEST]['trl']}", project=".[finetune]")
+    install(session, TRL, project=".[finetune]")
     for name in names:
         run(session, "python", f"benchmarks/{name}.py", *arguments)
 
@@ -103,7 +135,7 @@ def lint(session):
 @nox.session
 def types(session):
     """Check the source with strict mypy."""
-    install(session, "mypy==2.5.0", f"trl<={cells.CELLS[cells.NEWEST]['trl']}", project=".[finetune]")
+    install(session, "mypy==2.5.0", "types-PyYAML", TRL, project=EVERYTHING)
     session.run("mypy")
 
 

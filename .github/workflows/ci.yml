@@ -21,7 +21,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, types, tests, integrations]
+        session: [lint, types, docs, tests, integrations, finetune_oldest, launch_oldest, installs]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

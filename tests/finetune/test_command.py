@@ -19,7 +19,16 @@ from tests.harness.jobs import command, jsonl, same_weights, sums
 from tests.harness.launchers import LAUNCHERS, launch
 
 DOCS = Path(__file__).parents[2] / "docs"
-OPTIONS = ["--batch-size", "2", "--gradient-accumulation-steps", "1", "--lora-dropout", "0.1", "--schedule", "constant"]
+OPTIONS = [
+    "--batch-size",
+    "2",
+    "--gradient-accumulation-steps",
+    "1",
+    "--lora-dropout",
+    "0.1",
+    "--scheduler",
+    "constant",
+]
 
 
 def test_ctrl_c_saves_and_the_same_command_resumes(model):

@@ -126,9 +126,9 @@ def saved_weights(folder):
 
 def command(*arguments):
     """The exit status, and what went to standard output and standard error."""
-    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as errors:
-        with isolated():
-            status = cli.main(["run", *map(str, arguments)])
+    out, errors = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(errors), isolated():
+        status = cli.main(["run", *map(str, arguments)])
     return status, out.getvalue(), errors.getvalue()
 
 

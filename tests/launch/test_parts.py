@@ -62,6 +62,13 @@ def test_ready_dataloaders_are_divided_among_the_processes(ranks):
     assert found == pytest.approx(model(**collate(configs.rows()))["loss"].item())
 
 
+@pytest.mark.parametrize(
+    ("node", "message"), [(loader(batch_size=3), "batch_size would have no effect"), (part("rows"), "a DataLoader")]
+)
+def test_a_dataloader_is_checked(node, message):
+    assert message in configs.refusal(write(train_dataset=None, train_dataloader=node))
+
+
 def test_a_loss_function_trains_and_logs_its_metrics():
     loss_fn = part("absolute_error", scale=0.5, _partial_=True)
     path = write(
@@ -105,6 +112,10 @@ def test_a_loss_module_s_class_weights_follow_the_logits():
 @pytest.mark.parametrize("reduction", ["sum", "none"])
 def test_a_loss_module_must_take_the_mean(reduction):
     assert "loss_fn.reduction" in configs.refusal(write(loss_fn=part("torch.nn.MSELoss", reduction=reduction)))
+
+
+def test_a_loss_with_parameters_of_its_own_is_refused():
+    assert "no optimizer would train" in configs.refusal(write(loss_fn=part("torch.nn.PReLU")))
 
 
 class Frozen(LoopTrainer):

@@ -175,7 +175,7 @@ class FinetuneConfig:
     warmup_ratio: float | None = _option(None, "training", _SHARE, "the warm-up's share of the run (default: none)")
     warmup_steps: int | None = _option(None, "training", _whole(0), "updates of warm-up, in place of a ratio")
     optimizer: str = _option("adamw_torch", "training", _TEXT, "any name that TrainingArguments takes as optim")
-    schedule: str = _option("linear", "training", _choice(*_SCHEDULES), "of the learning rate")
+    scheduler: str = _option("linear", "training", _choice(*_SCHEDULES), "of the learning rate")
     weight_decay: float = _option(0.0, "training", _NOT_NEGATIVE, "not on biases or norms")
     max_grad_norm: float = _option(1.0, "training", _NOT_NEGATIVE, "the norm to clip to; 0 for no clipping")
     seed: int = _option(42, "training", _whole(0), "for the held-out rows, the adapter, the order and dropout")

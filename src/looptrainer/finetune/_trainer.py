@@ -48,7 +48,7 @@ def arguments(config: FinetuneConfig, folder: Path) -> Any:
         learning_rate=config.learning_rate or (2e-4 if config.method == "lora" else 2e-5),
         warmup_steps=config.warmup_steps or config.warmup_ratio or 0,
         optim=config.optimizer,
-        lr_scheduler_type="constant_with_warmup" if config.schedule == "constant" else config.schedule,
+        lr_scheduler_type="constant_with_warmup" if config.scheduler == "constant" else config.scheduler,
         weight_decay=config.weight_decay,
         max_grad_norm=config.max_grad_norm,
         seed=config.seed,

@@ -1,4 +1,4 @@
-"""All that can be refused in a config before anything is built."""
+"""All that can be refused in a config before the model is loaded."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from transformers import Trainer, TrainingArguments
+import torch
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
+from transformers.trainer_utils import has_length
 
 from looptrainer._refusal import Refusal, nearest
 from looptrainer.launch import _schedule
@@ -69,6 +71,8 @@ def arguments_class(config: Tree) -> Any:
     """By default the one that the trainer asks for."""
     if "_target_" in config.get("args", {}):
         return locate(config["args"]["_target_"], "args")
+    if issubclass(trainer_class(config), Seq2SeqTrainer):  # which needs more than its annotation says
+        return Seq2SeqTrainingArguments
     signature = Signature(trainer_class(config))
     kinds = signature.kinds("args") if "args" in signature.parameters else []
     return next((k for k in kinds if inspect.isclass(k) and issubclass(k, TrainingArguments)), TrainingArguments)
@@ -92,6 +96,30 @@ def check(config: Tree, own_stages: Collection[str]) -> None:
             _require_targets(key, node)
         _check_nested([(key, node)])
     _check_references(config, {*config, *own_stages, "args"} - {"adapter", "warmup", "trainer", "loop_options"})
+
+
+def batch_sizes(parts: dict[str, Any]) -> dict[str, int]:
+    """The arguments that ready dataloaders settle. Stock weighs an evaluation's batches by them."""
+    loaders = {f"per_device_{split}_batch_size": parts[f"{split}_dataloader"] for split in ("train", "eval")}
+    for name, loader in loaders.items():
+        if loader is not None and not isinstance(loader, torch.utils.data.DataLoader):
+            raise Refusal(f"{name.split('_')[2]}_dataloader must be a DataLoader, not a {type(loader).__name__}.")
+    return {name: each.batch_size for name, each in loaders.items() if each is not None and each.batch_size}
+
+
+def check_built(config: Tree, parts: dict[str, Any]) -> None:
+    """What only the parts themselves can tell."""
+    loss_fn, loader = parts["loss_fn"], parts["train_dataloader"]
+    if isinstance(loss_fn, torch.nn.modules.loss._Loss) and loss_fn.reduction in ("sum", "none"):
+        raise Refusal(f"loss_fn.reduction is {loss_fn.reduction}, but the loop weighs a batch's mean. Remove that key.")
+    if isinstance(loss_fn, torch.nn.Module) and any(each.requires_grad for each in loss_fn.parameters()):
+        raise Refusal("loss_fn has parameters that no optimizer would train. Put them in the model, or freeze them.")
+    for name, size in batch_sizes(parts).items():
+        if config["args"].get(name, size) != size:
+            raise Refusal(f"args.{name} would have no effect, as the dataloader's batch_size is {size}. Remove it.")
+    has_epochs = has_length(parts["train_dataset"] if loader is None else loader)
+    if not (has_epochs or config.get("loop_options", {}).get("epoch_length")):
+        _schedule.Warmup(**config.get("warmup", {})).updates(max_steps=0, per_epoch=None)
 
 
 def _require_targets(key: str, node: Any) -> None:
@@ -145,6 +173,9 @@ def _check_clashes(config: Tree, args: Tree) -> None:
                 raise Refusal(f"args.{name} would have no effect, as the config has its own {part}. Set it there.")
     if "warmup" in config and (name := _schedule.own_warmup_key(config.get("scheduler", {}))):
         raise Refusal(f"warmup would have no effect, as scheduler.{name} is given. Remove one of them.")
+    warms = any([*config.get("warmup", {}).values(), *map(args.get, _REPLACED["warmup"])])
+    if warms and str(config.get("scheduler", {}).get("_target_")).endswith(".ReduceLROnPlateau"):
+        raise Refusal("ReduceLROnPlateau steps after evaluations, so it can't follow a warm-up. Remove one of them.")
     for kind in ("train", "eval"):
         taken = any(f"${{built:{kind}_dataset" in str(value) for _, value in leaves(config.get(f"{kind}_dataloader")))
         if f"{kind}_dataloader" in config and f"{kind}_dataset" in config and not taken:

@@ -46,13 +46,18 @@ def execute(program: str, kind: Callable[[], Any], options: argparse.Namespace) 
 def _train(program: str, launcher: Any) -> None:
     from looptrainer._ranks import leave_group
 
+    def how_to_go_on() -> str:
+        return f"Go on with: {program} --resume {shlex.quote(str(launcher.output_dir))}"
+
     try:
         trainer = launcher.run()
     except KeyboardInterrupt:
         if (launcher.output_dir / "launch.json").exists():
-            print(f"\nGo on with: {program} --resume {shlex.quote(str(launcher.output_dir))}", file=sys.stderr)
+            print(f"\n{how_to_go_on()}", file=sys.stderr)
         raise
     if trainer.is_world_process_zero():
         state = trainer.state
         print(f"Trained for {state.global_step} of {state.max_steps} steps. The run is in {launcher.output_dir}")
+        if state.global_step < state.max_steps and trainer.loop_options.max_seconds is not None:
+            print(how_to_go_on())
     leave_group()

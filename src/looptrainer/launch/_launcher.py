@@ -31,6 +31,10 @@ from looptrainer.trainer import LoopTrainer
 L = TypeVar("L", bound="Launcher")
 
 
+def _called(function: Callable[[], Any]) -> Any:
+    return function()
+
+
 class Launcher:
     """Builds a trainer from a YAML config and trains it. A config names code to run, so treat it as a script.
 
@@ -86,10 +90,16 @@ class Launcher:
             ranks = Ranks((args := self.built("args")).distributed_state)
             setting.agree_on_folder(ranks, args)
             first = args.process_index == 0
-            ranks.together(lambda: stack.enter_context(locked(setting.folder)) if first else None)
-            ranks.together(lambda: setting.store(ranks.count) if first else None)
-            for name in _checks.PARTS:
-                self.built(name)
+
+            def claim() -> None:
+                stack.enter_context(locked(setting.folder))
+                setting.store(ranks.count)
+
+            ranks.together(lambda: claim() if first else None)
+            parts = {name: self.built(name) for name in _checks.PARTS if name != "model"}
+            _checks.check_built(setting.config, parts)
+            for name, size in _checks.batch_sizes(parts).items():
+                setattr(args, name, size)
             trainer = self.build_trainer()
             self._wire(trainer)
             resumes = ranks.collect(catalog.has_checkpoint(setting.folder))[0]
@@ -238,7 +248,7 @@ class Launcher:
         def prepared(key: str, value: Any) -> Any:
             if found := reference(value):
                 referred = self._referred(found[1], found[2])
-                return {"_target_": lambda: referred}
+                return {"_target_": f"{__name__}._called", "function": lambda: referred}
             return escaped(value)
 
         if not isinstance(node, (dict, list)):
@@ -247,7 +257,8 @@ class Launcher:
         if isinstance(ready, list) or (target is None and "_target_" not in ready):
             return hydra.utils.instantiate(ready, _convert_="all")
         # Called here, so that its error is its own and not Hydra's.
-        make = hydra.utils.instantiate(
-            {"_convert_": "all", **ready, "_partial_": True, **({} if target is None else {"_target_": target})}
-        )
+        stand_in = {} if target is None else {"_target_": "builtins.dict"}  # Hydra takes a target only by its name
+        make = hydra.utils.instantiate({"_convert_": "all", **ready, "_partial_": True, **stand_in})
+        if target is not None:
+            make = partial(target, *make.args, **make.keywords)
         return make if node.get("_partial_") and arguments is None else make(**arguments or {})

@@ -31,11 +31,13 @@ def use_dataloaders(trainer: Any, train: Any, held_out: Any) -> None:
 def use_loss(trainer: Any, loss_fn: Callable[..., Any]) -> None:
     """One of torch's own losses is given the logits and the labels, and anything else the model and the batch."""
 
+    is_torch_s = isinstance(loss_fn, torch.nn.modules.loss._Loss)
+    if isinstance(loss_fn, torch.nn.Module):  # it may have weights for the classes
+        loss_fn.to(trainer.args.device, torch.float32 if is_torch_s else None)
+
     def of_logits(model: Any, inputs: Any) -> Any:
-        logits, labels = (
-            model(**{key: value for key, value in inputs.items() if key != "labels"})["logits"],
-            inputs["labels"],
-        )
+        labels = inputs["labels"]
+        logits = model(**{key: value for key, value in inputs.items() if key != "labels"})["logits"]
         if compat.predicts_next_token(trainer):
             logits, labels = logits[:, :-1], labels[:, 1:]
         if not labels.is_floating_point() and labels.ndim < logits.ndim:
@@ -43,7 +45,7 @@ def use_loss(trainer: Any, loss_fn: Callable[..., Any]) -> None:
         return loss_fn(logits.reshape(labels.shape).float(), labels.float())
 
     def loss_and_metrics(model: Any, inputs: Any) -> Any:
-        result = (of_logits if isinstance(loss_fn, torch.nn.modules.loss._Loss) else loss_fn)(model, inputs)
+        result = (of_logits if is_torch_s else loss_fn)(model, inputs)
         return result if isinstance(result, tuple) else (result, {})
 
     trainer.loss_and_metrics = loss_and_metrics
