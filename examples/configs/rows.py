@@ -18,7 +18,7 @@ def docstrings():
         members = [member for member in members if str(getattr(member, "__module__", "")).startswith(name)]
         members += [method for member in members if inspect.isclass(member) for method in vars(member).values()]
         for member in filter(inspect.isroutine, members):
-            if member.__doc__ and not member.__name__.startswith("_"):
+            if member.__doc__ and not getattr(member, "__name__", "_").startswith("_"):
                 found.setdefault(" ".join(member.__doc__.strip().split("\n\n")[0].split()), name)
     return [{"text": text, "category": name} for text, name in found.items()]
 

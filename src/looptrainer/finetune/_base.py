@@ -67,7 +67,9 @@ class Base:
             raise Refusal(f"The model {self._config.model} can't be loaded: {str(error).strip()}{hint}") from error
 
     def _download(self) -> None:
-        find = partial(cached_file, self.name, _raise_exceptions_for_missing_entries=False, **self._hub)
+        def find(file: str) -> str | None:
+            return cached_file(self.name, file, _raise_exceptions_for_missing_entries=False, **self._hub)
+
         if find(SAFE_WEIGHTS_NAME) is None and (index := find(SAFE_WEIGHTS_INDEX_NAME)):
             get_checkpoint_shard_files(self.name, index, **self._hub)
 

@@ -171,8 +171,8 @@ def _check_clashes(config: Tree, args: Tree) -> None:
             handed_on = name == "learning_rate" and "lr" not in config[part]
             if not handed_on and (part == "warmup" or args[name] not in values):
                 raise Refusal(f"args.{name} would have no effect, as the config has its own {part}. Set it there.")
-    if "warmup" in config and (name := _schedule.own_warmup_key(config.get("scheduler", {}))):
-        raise Refusal(f"warmup would have no effect, as scheduler.{name} is given. Remove one of them.")
+    if "warmup" in config and (own := _schedule.own_warmup_key(config.get("scheduler", {}))):
+        raise Refusal(f"warmup would have no effect, as scheduler.{own} is given. Remove one of them.")
     warms = any([*config.get("warmup", {}).values(), *map(args.get, _REPLACED["warmup"])])
     if warms and str(config.get("scheduler", {}).get("_target_")).endswith(".ReduceLROnPlateau"):
         raise Refusal("ReduceLROnPlateau steps after evaluations, so it can't follow a warm-up. Remove one of them.")

@@ -261,4 +261,4 @@ class Launcher:
         make = hydra.utils.instantiate({"_convert_": "all", **ready, "_partial_": True, **stand_in})
         if target is not None:
             make = partial(target, *make.args, **make.keywords)
-        return make if node.get("_partial_") and arguments is None else make(**arguments or {})
+        return make if ready.get("_partial_") and arguments is None else make(**arguments or {})

@@ -25,6 +25,7 @@ from looptrainer._shadow import shadow
 from looptrainer.launch._tree import reference
 
 SPECIAL = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_")
+_LIKE_DEFAULT: dict[type, list[Any]] = {bool: [bool, str], int: [float], float: [float]}
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list", dict: "a dict"}
 
 
@@ -98,7 +99,7 @@ class Signature:
             except Exception:
                 return []
         if hint is Parameter.empty:
-            return {bool: [bool, str], int: [float], float: [float]}.get(type(parameter.default), [])
+            return _LIKE_DEFAULT.get(type(parameter.default), [])
         is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
         return list(typing.get_args(hint)) if is_union else [hint]
 
