@@ -57,7 +57,7 @@ def tests(session):
 
 @nox.session
 def finetune(session):
-    """Fine-tune SmolLM2 and SmolVLM for real, which takes a quarter of an hour on two cores."""
+    """Fine-tune SmolLM2 and SmolVLM for real, which takes ten minutes on two cores."""
     run_tests(session, "companions", "tests/finetune/test_real.py", "--slow", "-s", project=".[finetune]")
 
 

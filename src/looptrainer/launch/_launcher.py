@@ -26,6 +26,7 @@ from looptrainer.launch import _checks, _command, _schedule, _wiring
 from looptrainer.launch._setting import Folder, Setting, Stored
 from looptrainer.launch._targets import Signature, locate
 from looptrainer.launch._tree import as_yaml, escaped, leaves, mapped, reference
+from looptrainer.run import Run
 from looptrainer.trainer import LoopTrainer
 
 L = TypeVar("L", bound="Launcher")
@@ -107,7 +108,7 @@ class Launcher:
             trainer.save_model()
             ranks.together(lambda: setting.mark_finished() if first else None)
             if trainer.eval_dataset is not None:
-                trainer.save_metrics("eval", trainer.evaluate(), combined=False)
+                trainer.save_metrics("eval", compat.evaluate(trainer, Run()), combined=False)
         return trainer
 
     # For the stages to call
