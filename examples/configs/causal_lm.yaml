@@ -1,4 +1,4 @@
-# LoRA on a causal LM. It needs the extras [launch,peft].
+# LoRA on a causal LM. It needs the extras [launch,peft], and transformers 4.56 or later.
 #   looptrainer run examples/configs/causal_lm.yaml [data=FILE.csv]
 name: HuggingFaceTB/SmolLM2-135M
 data: null # a CSV file with the column text; by default, docstrings from Python's library

@@ -65,6 +65,12 @@ class Weighing:
         """Whether a micro-batch's mean differs from its share of the window."""
         return self._length > 1 or compat.rank_factor(self._trainer) > 1
 
+    def _corrected(self, fault: str) -> None:
+        trainer = self._trainer
+        whole_on_stock = trainer.args.gradient_accumulation_steps == 1 and compat.rank_factor(trainer) == 1
+        if not (whole_on_stock and trainer.loop_options.unpad):  # then the pieces are ours, and stock is right
+            self._notices.corrected(fault)
+
     @contextmanager
     def weighing(self, window: Window) -> Iterator[None]:
         """One pass over a window."""
@@ -99,7 +105,7 @@ class Weighing:
         multiplied, divided, result_divided = compat.stock_divisors(trainer, count, self._length)
         divisor = multiplied * parts / divided
         if divisor != self._stock_divisor and not trainer.is_deepspeed_enabled:
-            self._notices.corrected("stock gives accumulated micro-batches the wrong weight on this release")
+            self._corrected("stock gives accumulated micro-batches the wrong weight on this release")
         with (
             self._own_loss_checked(count, is_share),
             compat.count_delivered(trainer, count, self._length, self._notices.corrected),
@@ -143,14 +149,14 @@ class Weighing:
             return call()
         smoothed = compat.smoother_lacks_count(trainer) and "labels" in inputs
         if smoothed:
-            self._notices.corrected("stock adds up label-smoothed losses without averaging them on this release")
+            self._corrected("stock adds up label-smoothed losses without averaging them on this release")
         original = copy.copy(inputs)  # stock may pop the labels
         smoother = partial(self._smoothed_share, trainer.label_smoother)
         with shadow(trainer, "label_smoother", smoother) if smoothed else nullcontext():
             result = call()
         loss = result[0] if outputs else result
         if not smoothed and self._model_drops_count(original, lambda: divided_by(loss, count)):
-            self._notices.corrected("this model ignores num_items_in_batch, and stock would add up its mean losses")
+            self._corrected("this model ignores num_items_in_batch, and stock would add up its mean losses")
             loss = loss / (self._length * compat.rank_factor(trainer))
         self._share = loss
         return (loss, *result[1:]) if outputs else loss

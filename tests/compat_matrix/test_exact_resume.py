@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -199,7 +200,8 @@ LONG = TASKS["plain"].rows(160)
 def rereads(case, base=LoopTrainer):
     """Rows that a resume from step 30 of 40 loads beyond those it trains on. A second resume is exact too."""
     case = case.but(gradient_accumulation_steps=1, max_steps=40, save_steps=5)
-    whole = case.but(output_dir="whole").train(base)
+    with mock.patch("looptrainer._data.reader._PATIENCE", 0):  # or a busy machine would take fewer of a stream's states
+        whole = case.but(output_dir="whole").train(base)
     Path("reads").unlink()
     assert same_weights(resumed(case, "whole/checkpoint-30", base), whole)
     reads = len(Path("reads").read_text()) - 40
