@@ -32,7 +32,8 @@ OPTIONS = [
 
 
 def test_ctrl_c_saves_and_the_same_command_resumes(model):
-    arguments = [model, jsonl(sums(40)), *OPTIONS, "--output-dir"]
+    # By default the evaluations follow the run's length, and each one moves the generator that dropout uses.
+    arguments = [model, jsonl(sums(40)), *OPTIONS, "--eval-steps", "1000", "--output-dir"]
     screen, terminal = pty.openpty()
     child = subprocess.Popen(
         [sys.executable, "-m", "looptrainer", "finetune", *arguments, "out", "--max-steps", "100000"],

@@ -26,7 +26,8 @@ def loaded(folder, **options):
 
 
 def in_4_bits(folder):
-    model = loaded(folder, quantization_config=transformers.BitsAndBytesConfig(**FOUR_BITS), device_map={"": "cpu"})
+    rounding = transformers.BitsAndBytesConfig(**FOUR_BITS)
+    model = loaded(folder, quantization_config=rounding, device_map={"": "cpu"}, dtype=torch.float32)
     return model.train()  # in evaluation bitsandbytes may compute in bf16
 
 

@@ -71,7 +71,13 @@ class JobTrainer(SFTTrainer, LoopTrainer):
         self.loop_options = LoopOptions(
             unpad=config.unpad and not config.packing, eval_on_start=evaluates and not resumes
         )
+        # TRL rounds a quantised model's adapter to bf16, which loses LoftQ's fit and which a resume would undo.
+        trained = (each for each in parts["model"].parameters() if each.requires_grad and config.method == "lora")
+        adapter = [(each, each.data) for each in trained]
         super().__init__(callbacks=[*callbacks, watch], **parts)
+        for parameter, values in adapter:
+            if parameter.dtype != values.dtype:
+                parameter.data = values.to(parameter.device)
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
             raise Refusal("A job runs on one device or under DDP. Launch it without FSDP and DeepSpeed.")
         self.remove_callback(PrinterCallback)
