@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -73,4 +74,7 @@ class Ranks:
 def leave_group() -> None:
     """At the end of a command."""
     if dist.is_available() and dist.is_initialized():
+        dist.barrier()
         dist.destroy_process_group()
+        # Gloo's threads need the GIL to free their last tensors, and abort the process if Python is shutting down.
+        time.sleep(0.2)
