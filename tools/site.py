@@ -16,4 +16,4 @@ def on_files(files, config):
 
 
 def on_page_markdown(markdown, **others):
-    return markdown.replace("](docs/", "](").replace("](../README.md", "](index.md").replace("](../", "](")
+    return markdown.replace("](docs/", "](").replace("](../", "](")

@@ -71,9 +71,10 @@ def arguments_class(config: Tree) -> Any:
     """By default the one that the trainer asks for."""
     if "_target_" in config.get("args", {}):
         return locate(config["args"]["_target_"], "args")
-    if issubclass(trainer_class(config), Seq2SeqTrainer):  # which needs more than its annotation says
+    trainer = trainer_class(config)
+    if issubclass(trainer, Seq2SeqTrainer):  # which needs more than its annotation says
         return Seq2SeqTrainingArguments
-    signature = Signature(trainer_class(config))
+    signature = Signature(trainer)
     kinds = signature.kinds("args") if "args" in signature.parameters else []
     return next((k for k in kinds if inspect.isclass(k) and issubclass(k, TrainingArguments)), TrainingArguments)
 
@@ -101,9 +102,6 @@ def check(config: Tree, own_stages: Collection[str]) -> None:
 def batch_sizes(parts: dict[str, Any]) -> dict[str, int]:
     """The arguments that ready dataloaders settle. Stock weighs an evaluation's batches by them."""
     loaders = {f"per_device_{split}_batch_size": parts[f"{split}_dataloader"] for split in ("train", "eval")}
-    for name, loader in loaders.items():
-        if loader is not None and not isinstance(loader, torch.utils.data.DataLoader):
-            raise Refusal(f"{name.split('_')[2]}_dataloader must be a DataLoader, not a {type(loader).__name__}.")
     return {name: each.batch_size for name, each in loaders.items() if each is not None and each.batch_size}
 
 
@@ -114,6 +112,9 @@ def check_built(config: Tree, parts: dict[str, Any]) -> None:
         raise Refusal(f"loss_fn.reduction is {loss_fn.reduction}, but the loop weighs a batch's mean. Remove that key.")
     if isinstance(loss_fn, torch.nn.Module) and any(each.requires_grad for each in loss_fn.parameters()):
         raise Refusal("loss_fn has parameters that no optimizer would train. Put them in the model, or freeze them.")
+    for key in ("train_dataloader", "eval_dataloader"):
+        if parts[key] is not None and not isinstance(parts[key], torch.utils.data.DataLoader):
+            raise Refusal(f"{key} must be a DataLoader, not a {type(parts[key]).__name__}.")
     for name, size in batch_sizes(parts).items():
         if config["args"].get(name, size) != size:
             raise Refusal(f"args.{name} would have no effect, as the dataloader's batch_size is {size}. Remove it.")
