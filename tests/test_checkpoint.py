@@ -33,10 +33,10 @@ def test_round_trip():
     assert codec.read(FILE, "absent", CPU) is None
 
 
-def test_format_1_still_opens():
-    assert repr(codec.read(Path(__file__).with_name("formats") / "state-1.safetensors", "registered", CPU)) == repr(
-        STATE
-    )
+@pytest.mark.parametrize("version", range(1, int(codec.FORMAT) + 1))
+def test_each_format_still_opens(version):
+    path = Path(__file__).with_name("formats") / f"state-{version}.safetensors"
+    assert repr(codec.read(path, "registered", CPU)) == repr(STATE)
 
 
 def test_a_newer_format_is_refused():

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
 
 __all__ = ["ForwardResult", "LoopOptions", "LoopTrainer", "Plan", "Run", "TrainingSession", "Window", "with_loop"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, so that the command line answers without loading torch.
 _HOMES = {

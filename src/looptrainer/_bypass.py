@@ -22,7 +22,7 @@ def report(trainer: Any, base: type, problem: str) -> None:
     """Warn; or raise, if the trainer relies on anything that only the loop of `base` (LoopTrainer) runs."""
     skipped = overridden(trainer, base, *PHASES, *LOSS_HOOKS)
     skipped += ["loop_options"] * (trainer.loop_options != vars(base)["loop_options"])
-    skipped += ["registered state"] * bool(trainer._loop_residents.additions.registry.objects)
+    skipped += ["registered state"] * bool(trainer._loop_residents.registry.objects)
     message = f"{type(trainer).__name__} {problem}"
     if skipped:
         raise RuntimeError(f"{message}. That would skip its own {', '.join(skipped)}: drop one or the other.")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from transformers.trainer_utils import TrainOutput
 from looptrainer import compat
 from looptrainer._agreement import agree
 from looptrainer._boundary import Boundary
-from looptrainer._checkpoint import ending
+from looptrainer._checkpoint import ending, model_state
 from looptrainer._checkpoint.lineage import Lineage
+from looptrainer._checkpoint.optimizer_state import OptimizerTracker
 from looptrainer._checkpoint.saver import Saver
 from looptrainer._cut import Cut
 from looptrainer._data.feed import Feed
@@ -29,9 +31,9 @@ from looptrainer._progress import Origin, Progress
 from looptrainer._ranks import Ranks
 from looptrainer._replay import Replay
 from looptrainer._reports import Reports
-from looptrainer._residents import Residents, check_options
+from looptrainer._residents import Residents, check_options, take_baseline
 from looptrainer._retry import Retry
-from looptrainer._samples import Samples
+from looptrainer._samples import Samples, hide_released_file
 from looptrainer._signals import Signals
 from looptrainer._splitter import Splitter
 from looptrainer._trained import Trained
@@ -56,39 +58,60 @@ class Crew:
     ) -> None:
         """Has stock set the run up, and fills in `run`."""
         check_options(trainer, residents, own)
-        started, options, additions = time.monotonic(), trainer.loop_options, residents.additions
+        started, options, registry = time.monotonic(), trainer.loop_options, residents.registry
         self._trainer, self._run, self._residents, self.own = trainer, run, residents, own
-        self._origin = origin = residents.carried or Origin.read(trainer, additions, run.checkpoint, residents.ended)
-        placing = Placing(trainer, run.checkpoint, origin.place, origin.position)
+        if not self.in_session and (trainer.args.save_strategy != "no" or options.max_seconds is not None):
+            residents.locks.acquire(trainer._get_output_dir(run.trial), trainer.args, Ranks(trainer.accelerator))
+        self._origin = origin = residents.carried or Origin.read(trainer, run.checkpoint, residents.ended)
+        placing = Placing(trainer, run.checkpoint, origin.place)
         measure = partial(placing.measure, step=origin.step)
-        self._handover = handover = compat.prepare(trainer, stock_loop, run, measure, placing.plan_may_change)
+        wraps = (trainer.args.world_size > 1 or trainer.is_deepspeed_enabled) and not compat.shards_weights(trainer)
+        with take_baseline(trainer, own).around_set_up(compat.uncompiled(trainer.model)) if wraps else nullcontext():
+            self._handover = handover = compat.prepare(
+                trainer, stock_loop, run, measure, placing.plan_may_change, origin.rebuilt_optimizer is None
+            )
+        self.baseline = take_baseline(trainer, own)
+        if run.checkpoint is not None and compat.engine_loads_weights(trainer):
+            model_state.load_after_engine(trainer, Path(run.checkpoint), self.baseline)
         if origin.in_memory is None:
             residents.lineage = Lineage()
         else:
             origin.in_memory()
-        additions.trainable_only = options.save_trainable_only and not compat.saves_adapter(trainer.model)
+        self.optimizers, self._optimizer = OptimizerTracker(trainer), trainer.optimizer
         metrics, lineage = residents.metrics, residents.lineage
         self._notices = notices = Notices(speaks=trainer.is_world_process_zero())
         self._signals, self.retry = Signals(), Retry(trainer)
         self.feed = Feed(trainer, run, handover, placing, notices)
         self._inventory = Inventory(trainer, run)
         self.ledger = Ledger(trainer, notices, self._inventory)
-        self._guard = Guard(trainer, self.ledger, notices, own)
+        subclass_saves = self.overrides("_save_checkpoint")
+        self.saver = saver = Saver(trainer, self.baseline, registry, lineage, residents.locks, subclass_saves)
+        self._guard = Guard(trainer, self.ledger, notices, own, saver.require_finite_weights)
         self.weighing = Weighing(trainer, notices, metrics, self._inventory)
-        self.trained = Trained(trainer, run, additions)
+        self.trained = Trained(trainer, run, registry)
         self._replay = Replay(trainer, metrics, enabled=self.overrides(*_MAY_REPLAY))
         self.passes = Passes(trainer, run, self.weighing, self._replay, self.trained, own)
         self._splitter = Splitter(trainer, self.weighing, metrics, notices) if options.split_on_oom else None
         self.unpadder = Unpadder(trainer, notices) if options.unpad else None
-        self.saver = saver = Saver(trainer, additions, lineage, self.overrides("_save_checkpoint"))
         agreement = partial(agree, trainer, Ranks(trainer.accelerator), self._signals)
         kept = metrics, residents.history, lineage
         self._reports = reports = Reports(trainer, run, self.ledger, self._guard, saver, kept, agreement)
         self._boundary = Boundary(trainer, reports, saver, self._signals, notices, started)
         self._progress = Progress(
-            trainer, handover, self.feed, self.ledger, self._guard, reports, metrics, lineage, self.trained
+            trainer,
+            handover,
+            self.feed,
+            self.ledger,
+            self._guard,
+            reports,
+            metrics,
+            lineage,
+            self.trained,
+            self.optimizers,
         )
         self._samples = Samples(trainer, options) if options.sample_steps else None
+        if self._samples and trainer.is_world_process_zero():
+            hide_released_file(trainer._get_output_dir(run.trial))
         self._measured: Measured | None = None
         self.needs_closure = self._clips_plainly = False
         if "loss_and_metrics" in own:
@@ -116,11 +139,10 @@ class Crew:
         self._warn_of_set_up()
         try:
             if self._origin.registered is not None:
-                residents.additions.registry.restore(dict(self._origin.registered), self._notices.warn)
+                residents.registry.restore(dict(self._origin.registered), self._notices.warn)
             self.trained.update()
             self.trained.zero_outside()
-            if self._origin.progress is not None:
-                self.trained.load(self._origin.progress["outside"])
+            self._progress.load_after_init_state(self._origin, self._run.checkpoint)
             with self.saver.attached(self._progress.state, self._origin.step if self._run.checkpoint else None):
                 yield
         except Exception as error:
@@ -128,10 +150,11 @@ class Crew:
                 logger.exception("Training failed after a signal had arrived.")
             if self.retry.carries_on(error):
                 self.ledger.retract()
-                residents.carried = self._progress.in_memory(residents.additions)
+                residents.carried = self._progress.in_memory(residents.registry)
             raise
         finally:
-            residents.additions.registry.forget_unclaimed()
+            self.baseline.attach(trainer.model)  # An override may have replaced the model.
+            residents.registry.forget_unclaimed()
             residents.metrics.reset()
             with suppress(AssertionError):  # a scaler that was cut off in the middle of unscaling
                 compat.finish_scaler(trainer)
@@ -143,7 +166,7 @@ class Crew:
     def _wire(self) -> None:
         """An override of `prepare` or `init_state` may have replaced any of these."""
         trainer = self._trainer
-        compat.ensure_scheduler(trainer)
+        self.follow_optimizer()
         handler = trainer.callback_handler
         handler.model, handler.optimizer, handler.lr_scheduler = trainer.model, trainer.optimizer, trainer.lr_scheduler
         handler.train_dataloader = self._run.dataloader
@@ -153,6 +176,14 @@ class Crew:
         trainer.accelerator.sync_gradients = True
         if trainer.loop_options.nonfinite != "stock":
             compat.watch_engine(trainer)
+
+    def follow_optimizer(self) -> None:
+        trainer = self._trainer
+        compat.ensure_scheduler(trainer)
+        if trainer.optimizer is not self._optimizer:
+            compat.adopt_optimizer(trainer, self._optimizer)
+            self._optimizer, self.needs_closure = trainer.optimizer, compat.needs_closure(trainer.optimizer)
+            self._replay.enabled |= self.needs_closure
 
     def _warn_of_set_up(self) -> None:
         trainer = self._trainer
@@ -190,14 +221,22 @@ class Crew:
         if run_ends or not cut_short:
             self._guard.require_learning(run_ends)
         self.feed.end_epoch(trainer.control.should_training_stop)
-        compat.fire(trainer, "on_epoch_end")
+        self.fire_between_steps("on_epoch_end")
         self._boundary.cross()
         self._boundary.stop_if_out_of_time()
         self.retry.enter(training=True)
 
+    def fire_between_steps(self, event: str) -> None:
+        """The run's state is whole here, so `auto_find_batch_size` can go on if a callback runs out of memory."""
+        self.retry.enter(training=True)
+        compat.fire(self._trainer, event)
+        self.retry.enter(training=False)
+
     def end_training(self) -> None:
         self.retry.enter(training=False)
         self.saver.finish()
+        if self._trainer.loop_options.nonfinite != "stock":
+            self.saver.require_finite_weights()
 
     def conclude(self) -> TrainOutput:
         trainer, ledger = self._trainer, self.ledger
@@ -205,7 +244,8 @@ class Crew:
         counts = self._reports.counts()
         output = compat.conclude(trainer, self._handover, ledger.start_time, ledger.counted_steps, counts)
         if not self._boundary.paused:  # or the checkpoint to go on from would be deleted
-            ending.tidy(trainer, self._run.trial, self._residents.lineage, self._progress.ended(self._origin))
+            ended = self._progress.ended(self._origin)
+            ending.tidy(trainer, self._run.trial, self._residents.lineage, ended, self._residents.locks)
         return output
 
     # A step
@@ -228,7 +268,9 @@ class Crew:
 
     def _take_stock(self) -> None:
         """A callback may have changed the model or the optimizers."""
+        self.follow_optimizer()
         self._inventory.parameters()
+        self._guard.back_up(self._inventory.modules_with_buffers())
         self.trained.update()
 
     def recount(self, window: Window, *phases: str) -> None:

@@ -1,7 +1,7 @@
 """Snapshots of the global random generators."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -34,3 +34,15 @@ def draws_undone(device: torch.device) -> Iterator[None]:
         yield
     finally:
         before.restore()
+
+
+def device_states(devices: Sequence[torch.device]) -> list[tuple[str, torch.Tensor]]:
+    """Each device's kind, and its generator's state."""
+    return [(device.type, getattr(torch, device.type).get_rng_state(device)) for device in devices]
+
+
+def set_device_states(devices: Sequence[torch.device], states: Sequence[tuple[str, torch.Tensor]]) -> None:
+    """By position, as a resumed run may be given other devices. A state is of no use to another kind of device."""
+    for device, (kind, state) in zip(devices, states, strict=False):
+        if kind == device.type:
+            getattr(torch, kind).set_rng_state(state, device)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from looptrainer import compat
+from looptrainer._buffers import BufferBackup
 from looptrainer._ledger import Ledger
 from looptrainer._notices import Notices
 from looptrainer._ranks import Ranks
@@ -31,7 +32,10 @@ class Guard:
         skipped: Updates skipped in this run.
     """
 
-    def __init__(self, trainer: Any, ledger: Ledger, notices: Notices, own: Sequence[str]) -> None:
+    def __init__(
+        self, trainer: Any, ledger: Ledger, notices: Notices, own: Sequence[str], check_weights: Callable[[], None]
+    ) -> None:
+        self._check_weights, self._backup = check_weights, BufferBackup(())
         self._trainer, self._ledger, self._notices, self._own = trainer, ledger, notices, own
         self._ranks = Ranks(trainer.accelerator)
         self._mode = trainer.loop_options.nonfinite
@@ -58,6 +62,11 @@ class Guard:
         # fp16's scaler skips inside the optimizer's step, and DeepSpeed has updated during the backward pass.
         scaler_skips = compat.scales_loss(self._trainer) and "optimizer_step" not in self._own
         return self._mode != "stock" and not scaler_skips and not self._trainer.is_deepspeed_enabled
+
+    def back_up(self, modules: Sequence[torch.nn.Module]) -> None:
+        """Before a window's first forward pass."""
+        if self._mode != "stock":
+            self._backup = BufferBackup(modules)
 
     def inspect(self, inside: Sequence[torch.Tensor], outside: Sequence[torch.Tensor]) -> Measured | None:
         """Before clipping, which spreads one parameter's NaN to all. Returns what clipping can use, if anything."""
@@ -94,6 +103,9 @@ class Guard:
         self._learned |= any_labelled and (not any_spoilt or compat.scales_loss(trainer))
         if not any_labelled:
             self._notices.warn("A window had no label: all were -100. Is the data cut off before its answers?")
+        if any_spoilt or (any_lost and any_labelled):
+            self._backup.restore(everything=any_spoilt and not compat.scales_loss(trainer))
+            self._check_weights()  # If they are the cause, no later window can do better.
         if any_spoilt:
             self._refuse(bad)
         else:

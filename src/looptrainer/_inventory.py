@@ -14,7 +14,7 @@ from looptrainer import compat
 from looptrainer._shadow import shadow
 from looptrainer.run import Run
 
-_IS_TRAINING = attrgetter("training")
+_IS_TRAINING, _BUFFERS = attrgetter("training"), attrgetter("_buffers")
 
 
 class Inventory:
@@ -44,6 +44,9 @@ class Inventory:
         if not self._can_tell or any(self._empty) or not all(map(is_, self._contents(), self._known)):
             self._listed()
         return self._parameters
+
+    def modules_with_buffers(self) -> list[torch.nn.Module]:
+        return list(filter(_BUFFERS, self._modules))
 
     def zero_gradients(self, look_again: bool) -> None:
         model = self._run.model

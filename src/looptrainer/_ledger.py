@@ -63,7 +63,7 @@ class Ledger:
         trainer._tr_loss, trainer._total_loss_scalar = state["running"].to(trainer.args.device), state["total"]
         trainer._globalstep_last_logged, self._first_step = state["last_logged"], state["first_step"]
         (self._unlogged, self._left_out), (self.grad_norm, self.rate) = state["left_out"], state["last_update"]
-        self.throughput.load(state.get("tokens", (0, 0)))
+        self.throughput.load(state["tokens"])
 
     @property
     def _first(self) -> int:

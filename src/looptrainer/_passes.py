@@ -37,6 +37,7 @@ class Passes:
         self._setting: Setting | None = None  # of the micro-batch that is running
         self._unaveraged = False
         self._trained = trained
+        self._unknown_to_ddp = [parameter for parameter in run.model.parameters() if not parameter.requires_grad]
 
     @contextmanager
     def step(self, window: Window) -> Iterator[None]:
@@ -157,9 +158,10 @@ class Passes:
         return scaled.detach()
 
     def average_gradients(self) -> None:
-        """Finish what DDP leaves undone: it averages once per forward pass, and the model's parameters only."""
+        """Finish what DDP leaves undone: it averages once per forward pass, and only what was trained when it was built."""
         if isinstance(compat.uncompiled(self._run.model), DistributedDataParallel):
-            parameters = list(self._run.model.parameters()) if self._unaveraged else []
+            unfrozen = [parameter for parameter in self._unknown_to_ddp if parameter.requires_grad]
+            parameters = list(self._run.model.parameters()) if self._unaveraged else unfrozen
             self._ranks.average_gradients([*parameters, *self._trained.outside])
         self._unaveraged = False
 

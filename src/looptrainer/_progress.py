@@ -5,21 +5,44 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+from transformers.trainer_utils import HubStrategy
+
 from looptrainer import compat
-from looptrainer._checkpoint import codec, manifest, settings
-from looptrainer._checkpoint.additions import Additions
+from looptrainer._checkpoint import codec, files, manifest, settings, state_file
 from looptrainer._checkpoint.lineage import Lineage
+from looptrainer._checkpoint.optimizer_state import OptimizerTracker
+from looptrainer._checkpoint.registry import Registry
+from looptrainer._data import attached_generators
 from looptrainer._data.feed import Feed
 from looptrainer._data.place import Place
-from looptrainer._generators import Generators
+from looptrainer._generators import Generators, device_states, set_device_states
 from looptrainer._guard import Guard
 from looptrainer._ledger import Ledger
 from looptrainer._metrics import Metrics
 from looptrainer._reports import Reports
 from looptrainer._trained import Trained
+
+_ADDED_IN_FORMAT_2: dict[str, Any] = {
+    "optimizer": None,
+    "requires_grad": {},
+    "scaler": None,
+    "process": None,
+    "device_generators": [],
+    "attached_generators": {},
+}
+
+
+def _devices(trainer: Any) -> list[torch.device]:
+    """Those whose generators training may draw from. Trainer saves only the current one's, and never Apple's."""
+    devices = [trainer.args.device, *(parameter.device for parameter in trainer.model.parameters())]
+    if trainer.args.n_gpu > 1:  # DataParallel
+        devices += [torch.device("cuda", index) for index in range(trainer.args.n_gpu)]
+    return [device for device in dict.fromkeys(devices) if device.type not in ("cpu", "meta")]
 
 
 @dataclass
@@ -27,28 +50,42 @@ class Origin:
     """What an attempt at training goes on from: nothing, a checkpoint, or an attempt that ran out of memory.
 
     Attributes:
-        progress, registered, position: The sections of looptrainer's state file.
+        progress, registered: The sections of looptrainer's state file.
         ended: As in the manifest.
         in_memory: Puts back what stock's set-up makes anew, where there is no checkpoint to load it from.
+        load_optimizer: Loads the state of an optimizer and a schedule that `init_state` has rebuilt.
     """
 
     step: int = 0
     progress: dict[str, Any] | None = None
     registered: dict[str, Any] | None = None
-    position: dict[str, int] | None = None
     ended: list[Any] | None = None
     load_generators: Callable[[], None] | None = None
     in_memory: Callable[[], None] | None = None
+    load_optimizer: Callable[[], None] | None = None
 
     @classmethod
-    def read(cls, trainer: Any, additions: Additions, checkpoint: str | None, ended: list[Any] | None) -> Origin:
+    def read(cls, trainer: Any, checkpoint: str | None, ended: list[Any] | None) -> Origin:
         if checkpoint is None:
             return cls()
-        step = (manifest.read_json(Path(checkpoint, manifest.STATE)) or {}).get("global_step", 0)
-        progress, registered, position = (
-            additions.read(trainer, checkpoint, section) for section in ("progress", "registered", "position")
-        )
-        return cls(step, progress, registered or {}, position, ended, lambda: trainer._load_rng_state(checkpoint))
+        step = (manifest.read_json(Path(checkpoint, files.TRAINER_STATE)) or {}).get("global_step", 0)
+        rank, device = trainer.args.process_index, trainer.args.device
+        progress, registered = (state_file.read(checkpoint, name, rank, device) for name in ("progress", "registered"))
+        if progress is not None:
+            progress = _ADDED_IN_FORMAT_2 | progress
+
+        def load_generators() -> None:
+            trainer._load_rng_state(checkpoint)
+            if progress is not None and progress["process"] == rank:  # A new process must not draw as the first does.
+                set_device_states(_devices(trainer), progress["device_generators"])
+
+        load_optimizer = partial(compat.load_optimizer, trainer, checkpoint)
+        return cls(step, progress, registered or {}, ended, load_generators, load_optimizer=load_optimizer)
+
+    @property
+    def rebuilt_optimizer(self) -> Any:
+        """Its layout, if the saved run had an optimizer or a schedule that the set-up doesn't make."""
+        return self.progress["optimizer"] if self.progress else None
 
     @property
     def place(self) -> Place | None:
@@ -68,9 +105,12 @@ class Progress:
     metrics: Metrics
     lineage: Lineage
     trained: Trained
+    optimizers: OptimizerTracker
 
     def state(self) -> dict[str, Any]:
-        trainer = self.trainer
+        trainer, args, scaler = self.trainer, self.trainer.args, self.trainer.accelerator.scaler
+        uploaded = args.push_to_hub and args.hub_strategy in (HubStrategy.CHECKPOINT, HubStrategy.ALL_CHECKPOINTS)
+        subclass = compat.peer_state(trainer, completions=not uploaded)
         return {
             "place": vars(self.feed.place()),
             "loss": self.ledger.state(),
@@ -80,27 +120,42 @@ class Progress:
             "owed": self.reports.owed(),
             "stopped_by": self.reports.stopped_by,
             "callbacks": compat.callback_states(trainer),
-            "subclass": {name: value for name, value in compat.peer_state(trainer).items() if codec.can_encode(value)},
+            "subclass": {name: value for name, value in subclass.items() if codec.can_encode(value)},
             "scores": self.lineage.state(trainer),
             "settings": {"declared": self.handover.declared, "rates": settings.scheduled_rates(trainer.lr_scheduler)},
+            "optimizer": self.optimizers.layout(),
+            "requires_grad": self.optimizers.switched_parameters(),
+            "scaler": None if scaler is None else scaler.state_dict(),
+            "process": args.process_index,
+            "device_generators": device_states(_devices(trainer)),
+            "attached_generators": attached_generators.of(trainer).own_states(),
         }
 
-    def in_memory(self, additions: Additions) -> Origin:
+    def in_memory(self, registry: Registry) -> Origin:
         """For another attempt in this process, whose model and optimizer are still there."""
         trainer, state, control = self.trainer, self.trainer.state, self.trainer.control
+        progress = self.state()
+        progress["owed"]["should_save"] = control.should_save
         schedule = copy.deepcopy(trainer.lr_scheduler.state_dict())
         rates = [group["lr"] for group in trainer.optimizer.param_groups]
+        rebuilt = trainer.optimizer.state_dict() if progress["optimizer"] else None
 
-        def put_back() -> None:
-            trainer.state, trainer.control = state, control
+        def load_schedule() -> None:
             trainer.lr_scheduler.load_state_dict(copy.deepcopy(schedule))
             for group, rate in zip(trainer.optimizer.param_groups, rates, strict=True):
                 group["lr"] = rate
 
+        def put_back() -> None:
+            trainer.state, trainer.control = state, control
+            if rebuilt is None:
+                load_schedule()
+
+        def load_optimizer() -> None:
+            trainer.optimizer.load_state_dict(rebuilt)
+            load_schedule()
+
         generators = Generators(trainer.args.device)
-        return Origin(
-            state.global_step, self.state(), additions.registry.state(), None, None, generators.restore, put_back
-        )
+        return Origin(state.global_step, progress, registry.state(), None, generators.restore, put_back, load_optimizer)
 
     def load(self, origin: Origin, checkpoint: str | None) -> None:
         """In `init_state`. The arguments of this run win over those stored."""
@@ -117,8 +172,27 @@ class Progress:
             self.metrics.training.load(saved["metrics"])
             compat.restore_callbacks(trainer, saved["callbacks"])
             compat.load_peer_state(trainer, saved["subclass"], saved["place"]["shape"] == self.feed.shape)
-            if not trainer.is_deepspeed_enabled:
+            if saved["scaler"] and trainer.accelerator.scaler is not None:  # Trainer does this from 4.49 only.
+                trainer.accelerator.scaler.load_state_dict(saved["scaler"])
+            if not trainer.is_deepspeed_enabled and origin.rebuilt_optimizer is None:
                 settings.apply_changes(trainer, self.handover.declared, saved["settings"])
+                settings.apply_schedule(trainer, saved["settings"])
+
+    def load_after_init_state(self, origin: Origin, checkpoint: str | None) -> None:
+        """The state of what an override of `init_state` may have built."""
+        trainer, saved = self.trainer, origin.progress
+        if saved is None:
+            return
+        self.optimizers.switch_parameters(saved["requires_grad"])
+        if origin.rebuilt_optimizer is not None and origin.load_optimizer is not None:
+            self.optimizers.require_rebuilt(origin.rebuilt_optimizer, checkpoint or "The run that ran out of memory")
+            origin.load_optimizer()
+            settings.apply_schedule(trainer, saved["settings"])
+        if saved["process"] == trainer.args.process_index:
+            attached_generators.of(trainer).set(saved["attached_generators"])
+        self.trained.update()
+        self.trained.zero_outside()
+        self.trained.load(saved["outside"])
 
     def go_on(self, origin: Origin) -> str | None:
         """Just before the first epoch: do what the saved run still owed. Returns why it is finished, if it is."""

@@ -111,13 +111,8 @@ class Reports:
         self._agree()
         if trainer.control.should_training_stop and not stopping:
             self.stopped_by = compat.early_stoppers(trainer)
-        if (name := compat.best_metric_name(trainer)) is not None:
-            # The best model, the plateau scheduler and save_strategy="best" must see one number everywhere.
-            score = self._ranks.collect(float(metrics[name]) if name in metrics else None)[0]
-            if score is not None:
-                self._lineage.scores[trainer.state.global_step] = score
-                if self._ranks.count > 1:
-                    metrics[name] = score
+        # A plateau scheduler, which Trainer steps before it picks the best, must see one number everywhere too.
+        self._lineage.note_score(trainer, metrics)
         return metrics
 
     def _evaluation(self) -> dict[str, float]:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
 from transformers.trainer_utils import HubStrategy
 
 from looptrainer import compat
-from looptrainer._checkpoint.additions import Additions
+from looptrainer._checkpoint.baseline import Baseline
 from looptrainer._checkpoint.lineage import Lineage
+from looptrainer._checkpoint.lock import FolderLocks
+from looptrainer._checkpoint.registry import Registry
 from looptrainer._evaluation.history import History
 from looptrainer._metrics import Metrics
 from looptrainer._objective import HOOKS
 from looptrainer._progress import Origin
+from looptrainer._subclasses import PHASES
 
 _IN_THE_STEP = ("compute_gradients", "clip_gradients", "optimizer_step", "zero_gradients")
 
@@ -32,7 +36,8 @@ class Residents:
     """
 
     metrics: Metrics = field(default_factory=Metrics)
-    additions: Additions = field(default_factory=Additions)
+    registry: Registry = field(default_factory=Registry)
+    locks: FolderLocks = field(default_factory=FolderLocks)
     history: History = field(default_factory=History)
     lineage: Lineage = field(default_factory=Lineage)
     evaluating: bool = False
@@ -44,6 +49,16 @@ class Residents:
     def note_reached(self) -> None:
         if self.reached is not None:
             self.reached = True
+
+
+def take_baseline(trainer: Any, own: list[str]) -> Baseline:
+    """Before a checkpoint is loaded, and before the first update. `own` are the overridden phases."""
+    baseline = Baseline.take(trainer)
+    if trainer.args.load_best_model_at_end:
+        may_move = any(name in PHASES for name in own) or compat.has_own_callbacks(trainer)
+        local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", trainer.args.world_size))
+        baseline.keep_originals(compat.uncompiled(trainer.model), may_move, local_processes)
+    return baseline
 
 
 def check_options(trainer: Any, residents: Residents, own: list[str]) -> None:

@@ -18,7 +18,7 @@ class Retry:
         self._in_training = False
 
     def enter(self, training: bool) -> None:
-        """Whether what follows loads batches and computes gradients, the only work that a smaller batch helps."""
+        """Whether what follows loads batches and computes gradients, or is a callback that may need their memory."""
         self._in_training = training
 
     @contextmanager

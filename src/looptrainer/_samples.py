@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,23 @@ import torch
 from tqdm.auto import tqdm
 
 from looptrainer import compat
+from looptrainer._checkpoint import disk
 from looptrainer._generators import draws_undone
 from looptrainer._modules import evaluating
 from looptrainer.options import LoopOptions
+
+# Samples quote the training data. Trainer's upload to the Hub leaves out names that begin with an underscore.
+_FILE = "_samples.jsonl"
+
+
+def hide_released_file(folder: str) -> None:
+    """Version 0.1 wrote `samples.jsonl`, which a run that goes on in its folder would upload."""
+    old, new = Path(folder, "samples.jsonl"), Path(folder, _FILE)
+    if old.is_file() and not new.exists():
+        with old.open("rb") as file:
+            is_ours = re.match(rb'{"step": \d+, "prompt": ".*", "output": "', file.readline())
+        if is_ours:
+            disk.replace(old, new)
 
 
 class Samples:
@@ -39,7 +54,7 @@ class Samples:
         if not trainer.is_world_process_zero():
             return
         Path(folder).mkdir(parents=True, exist_ok=True)
-        with Path(folder, "samples.jsonl").open("a", encoding="utf-8") as file:
+        with Path(folder, _FILE).open("a", encoding="utf-8") as file:
             for prompt, output, target in samples:
                 texts = {"prompt": decode(prompt), "output": decode(output)}
                 texts |= {} if target is None else {"target": decode(target)}

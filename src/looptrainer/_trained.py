@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from looptrainer import compat
-from looptrainer._checkpoint.additions import Additions
+from looptrainer._checkpoint.registry import Registry
 from looptrainer.run import Run
 
 
@@ -17,8 +16,8 @@ def _parameters(optimizer: Any) -> Iterator[torch.Tensor]:
 
 
 class Trained:
-    def __init__(self, trainer: Any, run: Run, additions: Additions) -> None:
-        self._trainer, self._run, self._additions = trainer, run, additions
+    def __init__(self, trainer: Any, run: Run, registry: Registry) -> None:
+        self._trainer, self._run, self._registry = trainer, run, registry
         self._watched: list[Any] = []
         self._outside: dict[Any, list[torch.Tensor]] = {}
 
@@ -33,12 +32,17 @@ class Trained:
 
     def load(self, values: list[torch.Tensor]) -> None:
         parameters = self._unregistered()
-        if [parameter.shape for parameter in parameters] == [value.shape for value in values]:
-            for parameter, value in zip(parameters, values, strict=True):
-                parameter.detach().copy_(value)
+        saved, own = ([list(each.shape) for each in tensors] for tensors in (values, parameters))
+        if saved != own:
+            raise ValueError(
+                f"The saved run trained parameters outside the model with the shapes {saved}, and this one has {own}. "
+                "Give the optimizers the same parameters, in prepare or init_state."
+            )
+        for parameter, value in zip(parameters, values, strict=True):
+            parameter.detach().copy_(value)
 
     def _unregistered(self) -> list[torch.Tensor]:
-        modules = [obj for obj in self._additions.registry.objects.values() if isinstance(obj, torch.nn.Module)]
+        modules = [obj for obj in self._registry.objects.values() if isinstance(obj, torch.nn.Module)]
         registered = {id(parameter) for module in modules for parameter in module.parameters()}
         found = (parameter for parameters in self._outside.values() for parameter in parameters)
         return [p for p in found if id(p) not in registered and type(p) in (torch.Tensor, torch.nn.Parameter)]
@@ -48,13 +52,11 @@ class Trained:
             optimizer.zero_grad(set_to_none=True)
 
     def update(self) -> None:
-        trainer, additions = self._trainer, self._additions
-        if additions.trainable_only:
-            additions.frozen.note_trained(compat.uncompiled(trainer.model))
-        registered = [obj for obj in additions.registry.objects.values() if isinstance(obj, torch.optim.Optimizer)]
+        trainer = self._trainer
+        registered = [obj for obj in self._registry.objects.values() if isinstance(obj, torch.optim.Optimizer)]
         # DeepSpeed's optimizer holds partitions of the model's parameters, and clears them itself.
         optimizers = registered if trainer.is_deepspeed_enabled else [trainer.optimizer, *registered]
-        groups = [(optimizer, len(optimizer.param_groups)) for optimizer in optimizers]
+        groups = [(optimizer, [len(group["params"]) for group in optimizer.param_groups]) for optimizer in optimizers]
         if groups != self._watched:
             inside = set(map(id, self._run.model.parameters()))
             outside = {each: [p for p in _parameters(each) if id(p) not in inside] for each in optimizers}

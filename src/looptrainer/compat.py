@@ -4,15 +4,22 @@ This is the only way into `looptrainer._compat`. It is not part of the public AP
 """
 
 from looptrainer._compat.adapters import (
+    active_adapter,
     adapter_depends_on_base,
     adapter_settings,
-    adapter_weights,
-    base_tensors,
+    adapter_state,
+    add_saved_adapter,
     configuration_of,
-    converted_weights,
+    has_adapter,
+    has_default_configuration,
+    is_prompt_encoder,
     lora_layers,
     merged,
+    merged_layers,
+    names_in_base_model,
+    names_outside_adapters,
     plain_lora,
+    set_adapter_state,
 )
 from looptrainer._compat.architectures import (
     Task,
@@ -42,6 +49,7 @@ from looptrainer._compat.callbacks import (
     callback_states,
     early_stoppers,
     fire_late_save,
+    has_own_callbacks,
     is_jit_handler,
     listens,
     restore_callbacks,
@@ -63,6 +71,7 @@ from looptrainer._compat.handover import (
     apply_arguments,
     count_updates,
     ensure_scheduler,
+    load_optimizer,
     prepare,
     reason_for_stock_loop,
     resumed_batch_size,
@@ -126,6 +135,7 @@ from looptrainer._compat.peers import (
     may_detach_outputs,
     peer_state,
     refuses_outputs,
+    rounds_base_weights,
 )
 from looptrainer._compat.releases import coverage, installed
 from looptrainer._compat.reporting import (
@@ -142,6 +152,7 @@ from looptrainer._compat.reporting import (
 )
 from looptrainer._compat.saving import (
     best_metric_name,
+    chooses_saved_tensors,
     deferred_states,
     has_own_rotation,
     large_files_deferred,
@@ -174,6 +185,7 @@ from looptrainer._compat.scaling import (
 )
 from looptrainer._compat.step import (
     add_loss,
+    adopt_optimizer,
     clip_gradients,
     clip_measured,
     clips_plainly,
@@ -189,4 +201,15 @@ from looptrainer._compat.step import (
     step_optimizer,
     step_scheduler,
     sync_fault,
+)
+from looptrainer._compat.weights import (
+    converted_weights,
+    dense_parts,
+    engine_loads_weights,
+    is_quantised_weight,
+    load_without_code,
+    local_shard,
+    never_saved,
+    shards_weights,
+    weights_as_pretrained,
 )

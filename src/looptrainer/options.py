@@ -23,7 +23,7 @@ class LoopOptions:
         perplexity: Add `eval_perplexity`, from the cross-entropy averaged over all labelled tokens.
         eval_csv: Append every evaluation to this CSV file.
         save_trainable_only: Leave frozen weights out of checkpoints.
-        sample_steps: Every this many updates, print generated text and append it to `samples.jsonl`.
+        sample_steps: Every this many updates, print generated text and append it to `_samples.jsonl`.
         sample_prompts: What to generate from. By default, the start of the update's first row.
         sample_tokens: The most tokens to generate for a sample.
         nonfinite: What a NaN or infinite gradient does. "skip" leaves the update out, and raises after ten

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -149,7 +150,6 @@ class TrainingSession:
                 raise RuntimeError("Nothing is pending. Call forward_backward() before optim_step().")
             with self._changing("optim_step"):
                 self._crew.announce()
-                self._state.note_trained()
                 self._crew.make_update(rate)
             return self.step
 
@@ -164,7 +164,7 @@ class TrainingSession:
         """Go on from `save_state`. The session must be fresh, and built as the saved one was."""
         with self._call():
             self._require_fresh("load_state")
-            load = self._state.loader(Path(folder))
+            load = self._state.loader(Path(folder), partial(self._trainer.init_state, self._run))
             with self._changing("load_state"):
                 load()
 
@@ -172,19 +172,19 @@ class TrainingSession:
         """Start a fresh session from the weights of a session state, a checkpoint, a model or an adapter."""
         with self._call(draws=False):
             self._require_fresh("load_weights")
-            source = weights.source(compat.uncompiled(self.model), Path(folder))
+            load = weights.loader(compat.uncompiled(self.model), Path(folder))
             with self._changing("load_weights"):
-                source.load()
-                whole = self._state.whole or source.replaces_frozen
+                load()
                 if self._crew.overrides("prepare", "init_state"):  # which may keep a copy of the weights
                     self._set_up(again=True)
-                self._state.whole = whole
 
     def export_weights(self, folder: Folder, checkpoint: Folder | None = None) -> None:
         """Write the live weights, or those of `checkpoint`, to a new folder for `from_pretrained`. LoRA is merged."""
         with self._call(draws=False, needs_open=False):
             if self.pending_batches:
                 raise RuntimeError("Gradients are pending. Call optim_step() before export_weights().")
+            if checkpoint is None:
+                self._crew.saver.require_finite_weights()
             export(self._trainer, Path(folder), None if checkpoint is None else Path(checkpoint))
 
     # The end
@@ -247,7 +247,8 @@ class TrainingSession:
             crew.drop_pending()
         trainer._loop_crew = None
         trainer._loop_residents.metrics.reset()
-        trainer._loop_residents.additions.registry.forget_unclaimed()
+        trainer._loop_residents.registry.forget_unclaimed()
+        trainer._loop_residents.locks.close()
         trainer._loop_clean_up()
 
     @contextmanager

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,10 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from looptrainer import _bypass, compat
+from looptrainer._checkpoint import model_state
+from looptrainer._checkpoint.baseline import Baseline
 from looptrainer._checkpoint.choice import choose
+from looptrainer._checkpoint.lock import FolderLocks
 from looptrainer._checkpoint.registry import Stateful
 from looptrainer._checkpoint.saver import Saver
 from looptrainer._crew import Crew
@@ -20,7 +24,7 @@ from looptrainer._data.workers import shielded
 from looptrainer._evaluation.loop import evaluate_set
 from looptrainer._metrics import Reduction
 from looptrainer._objective import HOOKS
-from looptrainer._residents import Residents
+from looptrainer._residents import Residents, take_baseline
 from looptrainer._shadow import shadow
 from looptrainer._subclasses import PHASES, check_subclass, overridden
 from looptrainer.options import LoopOptions
@@ -119,7 +123,7 @@ class LoopTrainer(Trainer):
         self.zero_gradients(run)
         self.state.global_step += 1
         self.state.epoch = crew.feed.progress
-        compat.fire(self, "on_step_end")
+        crew.fire_between_steps("on_step_end")
         crew.after_step(window, updated)
 
     def compute_gradients(self, run: Run, window: Window) -> torch.Tensor:
@@ -202,7 +206,7 @@ class LoopTrainer(Trainer):
 
     def register_state(self, name: str, obj: Stateful) -> None:
         """Save `obj.state_dict()` in every checkpoint. On a resume it is loaded once `init_state` has returned."""
-        self._loop_residents.additions.registry.register(name, obj)
+        self._loop_residents.registry.register(name, obj)
 
     # Where stock calls in
 
@@ -213,18 +217,24 @@ class LoopTrainer(Trainer):
         ignore_keys_for_eval: list[str] | None = None,
         **kwargs: Any,
     ) -> TrainOutput:
-        """As `Trainer.train`. If it raises, the model is left without hooks and the trainer usable."""
+        """As `Trainer.train`. If it raises, the model is left without hooks and the trainer usable.
+
+        `resume_from_checkpoint="auto"` resumes if the output folder has a checkpoint, and starts afresh if not.
+        """
         residents = self._loop_residents
         if self._loop_crew is not None and self._loop_crew.in_session:
             raise RuntimeError("This trainer is in a TrainingSession. Close that before train().")
-        if resume_from_checkpoint not in (None, False):
-            resume_from_checkpoint, residents.ended = choose(self, resume_from_checkpoint)
         try:
+            if resume_from_checkpoint not in (None, False):
+                resume_from_checkpoint, residents.ended = choose(self, resume_from_checkpoint, residents.locks)
             with _bypass.entering(self, LoopTrainer):
                 return super().train(resume_from_checkpoint, trial, ignore_keys_for_eval, **kwargs)
         finally:
             # Not in the loop itself: auto_find_batch_size enters that again after an error.
             residents.ended = residents.carried = None
+            residents.locks.close()
+            if baseline := Baseline.find(self.model):
+                baseline.drop_originals()
             self._loop_clean_up()
 
     def _inner_training_loop(
@@ -246,6 +256,8 @@ class LoopTrainer(Trainer):
             )
         checkpoint = None if self._loop_residents.carried else resume_from_checkpoint
         run = Run(checkpoint=checkpoint, trial=trial, ignore_keys_for_eval=ignore_keys_for_eval)
+        if not compat.shards_weights(self):  # An override of `prepare` may change frozen weights too.
+            self._loop_baseline()
         try:
             self.prepare(run)
             if self._loop_crew is None:
@@ -301,24 +313,47 @@ class LoopTrainer(Trainer):
             stock_loop = partial(super().evaluation_loop, *arguments)
             return evaluate_set(self, residents.metrics, hooks, unpadder, stock_loop, metric_key_prefix)
 
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """As `Trainer.save_model`. An adapter's file also gets the base model's tensors that training has changed."""
+        crew, folder = self._loop_crew, Path(str(self.args.output_dir) if output_dir is None else output_dir)
+        baseline = crew.baseline if crew else Baseline.find(self.model)
+        if baseline is None or (crew is not None and crew.saver.is_writing_to(folder)):
+            super().save_model(output_dir, _internal_call)
+            return
+        with model_state.exporting(self, folder, baseline, self._loop_residents.lineage):
+            super().save_model(output_dir, _internal_call)
+
     def _save_checkpoint(self, model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
         stock_save, residents = partial(super()._save_checkpoint, model, trial, *args, **kwargs), self._loop_residents
         if self._loop_crew is not None:
+            # Before 4.47 Trainer picks the best here, by the metrics that it is given.
+            residents.lineage.note_score(self, args[0] if args else kwargs.get("metrics"))
             self._loop_crew.saver.write(stock_save, trial)
         elif compat.reason_for_stock_loop(self) is None:
-            Saver(self, residents.additions, residents.lineage, subclass_saves=False).write(stock_save, trial)
+            with closing(FolderLocks()) as locks:
+                Saver(self, Baseline.take(self), residents.registry, residents.lineage, locks).write(stock_save, trial)
         else:
             stock_save()
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        self._loop_residents.additions.check_frozen(self, resume_from_checkpoint)
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
+    def _determine_best_metric(self, metrics: dict[str, float], trial: Any) -> bool:
+        self._loop_residents.lineage.note_score(self, metrics)
+        return super()._determine_best_metric(metrics, trial)
 
-    def _issue_warnings_after_load(self, load_result: Any) -> None:
-        left_out = self._loop_residents.additions.frozen.digests
-        if left_out:
-            load_result.missing_keys[:] = [key for key in load_result.missing_keys if key not in left_out]
-        super()._issue_warnings_after_load(load_result)
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if compat.engine_loads_weights(self) or model not in (None, self.model):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+        else:
+            model_state.load(self, Path(resume_from_checkpoint), self._loop_baseline())
+
+    def _load_best_model(self) -> None:
+        best = Path(str(self.state.best_model_checkpoint))
+        if compat.engine_loads_weights(self):
+            super()._load_best_model()
+            model_state.load_after_engine(self, best, self._loop_baseline())
+            return
+        model_state.load(self, best, self._loop_baseline())
+        if compat.saves_adapter(self.model):
+            compat.uncompiled(self.model).eval()  # Trainer leaves a PEFT model so, and scripts generate from it next.
 
     # Between the phases
 
@@ -331,6 +366,11 @@ class LoopTrainer(Trainer):
         if self._loop_crew is None:
             raise RuntimeError("This only works inside train(), after super().prepare(run).")
         return self._loop_crew
+
+    def _loop_baseline(self) -> Baseline:
+        if self._loop_crew is not None:
+            return self._loop_crew.baseline
+        return take_baseline(self, overridden(self, LoopTrainer, *PHASES))
 
     def _loop_clean_up(self) -> None:
         compat.remove_neftune(self)

@@ -1,5 +1,6 @@
 """`background_save`: the same files, written while training goes on."""
 
+import json
 import os
 import threading
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 from transformers import TrainerCallback
 
 from looptrainer import LoopTrainer
-from looptrainer._checkpoint import manifest
+from looptrainer._checkpoint import validation
 from looptrainer._checkpoint.background import Copies
 from looptrainer._checkpoint.saver import Saver
 from tests.harness.callbacks import calling
@@ -58,7 +59,7 @@ class OneStepLater(TrainerCallback):
             self.gate.release()
 
     def on_save(self, args, state, control, **kwargs):
-        self.announced.append((state.global_step, manifest.fault(Path(f"out/checkpoint-{state.global_step}"))))
+        self.announced.append((state.global_step, validation.fault(Path(f"out/checkpoint-{state.global_step}"))))
 
 
 @pytest.mark.parametrize(
@@ -128,6 +129,16 @@ def test_a_subclass_s_own_way_of_saving_is_not_put_off(gate):
 
     given(SAVING.but(task="causal", max_steps=4), callbacks=lambda: [OneStepLater(gate)]).train(Own)
     assert steps_saved() == [2, 4]
+
+
+def test_the_configuration_is_that_of_the_saved_step(gate):
+    class Stamps(Background):
+        def optimizer_step(self, run, window):
+            super().optimizer_step(run, window)
+            self.model.config.stamp = self.state.global_step + 1
+
+    given(SAVING.but(task="causal", max_steps=4), callbacks=lambda: [OneStepLater(gate)]).train(Stamps)
+    assert json.loads(Path("out/checkpoint-2/config.json").read_text())["stamp"] == 2
 
 
 def test_one_copy_serves_every_save():

@@ -8,10 +8,11 @@ import torch
 
 from looptrainer import LoopTrainer
 from tests.harness import stock
+from tests.harness.callbacks import calling
 from tests.harness.case import looping
 from tests.harness.oracle import error, flat, plain_loop, sgd_case
 from tests.harness.ranks import on_two_ranks
-from tests.harness.runs import SAVING, given, noting_rows, numbered, resumed, same_weights
+from tests.harness.runs import SAVING, given, noting_rows, numbered, resumed, same_weights, steps_saved
 from tests.harness.tasks import collate
 
 FULL = "CUDA out of memory. (simulated)"
@@ -105,6 +106,22 @@ def test_running_out_in_the_optimizer(step):
     else:
         with pytest.raises(RuntimeError, match="Memory ran out after step 2, outside of the forward and backward"):
             case.train(Failing)
+
+
+@pytest.mark.parametrize(("event", "step"), [("on_step_end", 1), ("on_step_end", 4), ("on_epoch_end", 6)])
+def test_running_out_in_a_callback_between_steps_loses_no_row_entry_or_save(event, step):
+    seen, failures = [], [RuntimeError(FULL)]
+
+    def fail_once():
+        if failures:
+            raise failures.pop()
+
+    case = auto(seen, lambda rows, batches: False, save_steps=1, logging_steps=1)
+    trainer = given(case, callbacks=lambda: [calling(event, step, fail_once)]).train(LoopTrainer)
+    rows, steps = list(itertools.chain(*seen)), list(range(1, len(seen) + 1))
+    assert sorted(rows[:48]) == sorted(rows[48:]) == list(range(48))
+    assert [len(batch) == 8 for batch in seen] == [each <= step for each in steps]
+    assert [entry["step"] for entry in trainer.state.log_history if "loss" in entry] == steps == steps_saved()
 
 
 def test_running_out_in_an_evaluation_does_not_start_again():

@@ -204,7 +204,7 @@ def test_samples_are_written_and_change_nothing(task, prompts, capsys):
     )
     trainer = case.train(having(sample_steps=3, sample_prompts=prompts, sample_tokens=4))
     assert torch.equal(flat(trainer.model), flat(case.train(LoopTrainer).model))
-    samples = [json.loads(line) for line in Path("out/samples.jsonl").read_text().splitlines()]
+    samples = [json.loads(line) for line in Path("out/_samples.jsonl").read_text().splitlines()]
     assert [sample["step"] for sample in samples] == sorted([3, 6] * (len(prompts) or 1))
     assert f"{samples[-1]['output']!r}" in capsys.readouterr().out
     assert 0 < len(samples[-1]["output"].split()) <= 4

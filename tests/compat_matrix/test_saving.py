@@ -15,7 +15,7 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from looptrainer import LoopTrainer
-from looptrainer._checkpoint import disk, manifest
+from looptrainer._checkpoint import disk, files, manifest, validation
 from tests.harness import stock
 from tests.harness.callbacks import calling
 from tests.harness.case import looping
@@ -31,6 +31,7 @@ from tests.harness.runs import (
     same_weights,
     scored,
     steps_saved,
+    weights_file,
 )
 
 SHORT = SAVING.but(max_steps=6, save_total_limit=1)
@@ -114,7 +115,7 @@ def test_a_failure_at_any_file_operation_leaves_a_whole_checkpoint(base, fail):
         code = forked(failing_at_operation, count, base, fail)
         assert code in ((0, -signal.SIGKILL) if fail is kill else (0, 3, 4))
         if base is LoopTrainer:  # even stock's way of finding one works
-            assert manifest.fault(Path(get_last_checkpoint("out"))) is None
+            assert validation.fault(Path(get_last_checkpoint("out"))) is None
         steps = Steps()
         again = resumed(given(SHORT, callbacks=lambda steps=steps: [steps]), base=base)
         assert same_weights(again, whole), count
@@ -137,7 +138,7 @@ def test_files_are_synced_before_they_count_and_the_old_checkpoint_goes_last(mon
     monkeypatch.setattr(disk, "sync", noting)
     SHORT.but(max_steps=4).train(LoopTrainer)
     staged = {name for name, saved in synced if saved == [2]}
-    assert {*os.listdir("out/checkpoint-4"), "checkpoint-4", f".{manifest.NAME}.partial"} - {manifest.NAME} <= staged
+    assert {*os.listdir("out/checkpoint-4"), "checkpoint-4", f".{files.MANIFEST}.partial"} - {files.MANIFEST} <= staged
     assert ("out", [2, 4]) in synced
 
 
@@ -162,7 +163,7 @@ def test_callbacks_may_add_and_delete_files():
                 Path(f"out/checkpoint-{state.global_step}/early.txt").write_text("kept")
 
         def on_save(self, args, state, control, **kwargs):
-            assert manifest.fault(Path(f"out/checkpoint-{state.global_step}")) is None
+            assert validation.fault(Path(f"out/checkpoint-{state.global_step}")) is None
             os.remove(f"out/checkpoint-{state.global_step}/training_args.bin")
 
     whole = given(SAVING, callbacks=lambda: [Editing()]).train(LoopTrainer)
@@ -194,7 +195,7 @@ def test_a_damaged_checkpoint_is_refused_by_name_or_passed_over(writer, damage, 
     whole = case.but(output_dir="whole").train(writer)
     crashed(case.but(output_dir="first"), 4, writer)
     for name in os.listdir("first/checkpoint-4"):
-        if (name, damage) == (manifest.NAME, Path.unlink):
+        if damage is Path.unlink and name in (files.MANIFEST, "training_args.bin"):
             continue
         shutil.rmtree("out", ignore_errors=True)
         shutil.copytree("first", "out")
@@ -208,7 +209,7 @@ def test_a_damaged_checkpoint_is_refused_by_name_or_passed_over(writer, damage, 
 
 def test_without_its_manifest_a_checkpoint_is_taken_as_it_is():
     whole = SAVING.train(LoopTrainer)
-    for name in (manifest.NAME, "training_args.bin"):
+    for name in (files.MANIFEST, "training_args.bin"):
         Path("out/checkpoint-8", name).unlink()
     assert same_weights(resumed(SAVING, "out/checkpoint-8"), whole)
 
@@ -224,8 +225,8 @@ def test_stock_s_checkpoint_without_its_optimizer_is_refused_until_the_scheduler
 
 def test_a_newer_manifest_is_not_passed_over():
     crashed(SAVING, 4)
-    Path("out/checkpoint-4", manifest.NAME).write_text(json.dumps({"format": 2}))
-    with pytest.raises(ValueError, match=r"has format 2.*Upgrade looptrainer"):
+    Path("out/checkpoint-4", files.MANIFEST).write_text(json.dumps({"format": 3}))
+    with pytest.raises(ValueError, match=r"has format 3.*Upgrade looptrainer"):
         resumed(SAVING)
 
 
@@ -323,9 +324,9 @@ def test_the_best_is_found_after_the_folder_has_moved(writer, move):
 
 
 def test_a_damaged_best_gives_way_to_the_next_best(caplog):
-    spoil = calling("on_step_end", 6, lambda: blank(Path("out/checkpoint-2/optimizer.pt")))
+    spoil = calling("on_step_end", 6, lambda: blank(weights_file("out/checkpoint-2")))
     assert loaded_step(given(scored(SIX, [9, 1, 8, 2, 6, 5]), callbacks=lambda: [spoil])) == 4
-    assert "optimizer.pt is damaged" in caplog.text
+    assert "checkpoint-2, can't be used: " in caplog.text
 
 
 # Several processes

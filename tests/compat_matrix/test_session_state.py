@@ -97,12 +97,13 @@ def test_the_scaler_and_its_scaled_gradients_are_restored():
     assert second._trainer.accelerator.scaler.get_scale() == 16
 
 
-def test_the_stored_format_still_opens():
+@pytest.mark.parametrize("name", sorted(path.name for path in FORMATS.glob("session-*")))
+def test_a_stored_state_still_opens(name):
     session = opened(Case("plain", seed=9).but(optim="adamw_torch"))
-    session.load_state(FORMATS / "session-1")
+    session.load_state(FORMATS / name)
     assert (session.step, session.pending_batches) == (1, 2)
     session.optim_step()
-    expected = codec.read(FORMATS / "session-1" / "after.safetensors", "weights", torch.device("cpu"))
+    expected = codec.read(FORMATS / name / "after.safetensors", "weights", torch.device("cpu"))
     assert torch.allclose(flat(session.model), expected, atol=1e-6)
 
 

@@ -16,8 +16,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from filelock import FileLock
 
+from looptrainer._checkpoint.lock import locked
 from looptrainer.finetune import FinetuneConfig, FinetuneJob, _base
 from looptrainer.finetune._data.collators import text_batch
 from tests.harness import jobs
@@ -256,7 +256,7 @@ def test_another_run_is_not_resumed_or_overwritten(model):
 
 def test_a_folder_has_one_job_at_a_time(model):
     Path("out").mkdir()
-    with FileLock("out/.lock"), pytest.raises(ValueError, match="Another run is using"):
+    with locked(Path("out")), pytest.raises(ValueError, match="Another run is using"):
         finished(config(model))
 
 

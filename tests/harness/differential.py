@@ -18,7 +18,7 @@ from looptrainer import LoopTrainer
 from tests.harness import stock
 from tests.harness.case import isolated
 
-OUR_FILES = re.compile(r"looptrainer_(manifest\.json|state(_\d+)?\.safetensors)")
+OUR_FILES = re.compile(r"looptrainer_(manifest\.json|state(_\d+)?\.safetensors)|_looptrainer\.lock")
 OUR_FIGURES = ("real_tokens_per_second", "padding_share")
 TIMINGS = re.compile(r"runtime|per_second|preparation_time|step_time|_mem_")
 

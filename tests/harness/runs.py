@@ -58,6 +58,11 @@ def steps_saved(folder="out"):
     return sorted(int(name) for name in names if name.isdigit())
 
 
+def weights_file(folder):
+    (path,) = [path for path in Path(folder).iterdir() if path.name.endswith(("model.safetensors", "model.bin"))]
+    return path
+
+
 def same_weights(first, second):
     return torch.equal(flat(first.model), flat(second.model))
 

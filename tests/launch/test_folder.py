@@ -12,12 +12,14 @@ import yaml
 from safetensors.torch import load_file
 
 from tests.harness import configs
+from tests.harness.callbacks import Crash
 from tests.harness.configs import command, crashed, dumped, launched, part, refusal, resumed, write
 from tests.harness.launchers import LAUNCHERS, launch
 from tests.harness.oracle import flat
 from tests.harness.ranks import on_ranks
 from tools.cells import ROOT
 
+FORMATS = ROOT / "tests" / "formats"
 COSINE = {"scheduler": part("torch.optim.lr_scheduler.CosineAnnealingLR"), "warmup": {"epochs": 1}}
 SHUFFLED = part(
     "torch.utils.data.DataLoader",
@@ -101,7 +103,7 @@ def test_other_versions_are_named(caplog):
     Path("out/launch.json").write_text(json.dumps({**record, "versions": {"torch": "1.0"}}))
     resumed("out")
     assert "began with torch 1.0" in caplog.text
-    Path("out/launch.json").write_text(json.dumps({**record, "format": 2}))
+    Path("out/launch.json").write_text(json.dumps({**record, "format": 3}))
     assert "newer looptrainer" in refusal("--resume", "out")
 
 
@@ -163,9 +165,54 @@ def test_under_a_process_launcher(launcher):
     torch.testing.assert_close(configs.saved_weights(folder), dict(whole), atol=0, rtol=0)
 
 
-def test_a_stored_folder_of_format_1_goes_on():
+@pytest.mark.parametrize("name", sorted(path.name for path in FORMATS.glob("launch-*")))
+def test_a_stored_folder_goes_on(name):
     pytest.importorskip("transformers", minversion="5.0")  # it has a checkpoint in that release's files
-    stored = ROOT / "tests" / "formats" / "launch-1"
-    trainer = resumed(shutil.copytree(stored / "out", "out"))
+    trainer = resumed(shutil.copytree(FORMATS / name / "out", "out"))
     assert len(configs.rates(trainer)) == 5
-    torch.testing.assert_close(dict(trainer.model.state_dict()), load_file(stored / "after.safetensors"))
+    torch.testing.assert_close(dict(trainer.model.state_dict()), load_file(FORMATS / name / "after.safetensors"))
+
+
+def as_format_1(finished):
+    record = json.loads(Path("out/launch.json").read_text())
+    del record["numbers"]
+    Path("out/launch.json").write_text(json.dumps({**record, "format": 1, "finished": finished}))
+
+
+@pytest.mark.parametrize("old_format", [False, True])
+@pytest.mark.parametrize("kept", [[], [2], [2, 9]], ids=["no checkpoint", "an early one", "the last"])
+def test_a_finished_run_is_never_trained_again(kept, old_format):
+    Path("count.txt").write_text("26")
+    count = part("tests.launch.test_folder.number_in", path="count.txt")
+    first = launched(write(train_dataset=part("rows", count=count), args={"save_steps": 1}))
+    for step in set(range(1, 10)) - set(kept):
+        shutil.rmtree(f"out/checkpoint-{step}")
+    if old_format:
+        as_format_1(finished=True)
+    Path("count.txt").write_text("60")  # With more rows, its epochs would have more steps.
+    before = configs.saved_weights("out")
+    again = resumed("out")
+    assert (configs.rates(again), torch.equal(flat(again.model), flat(first.model))) == ([], True)
+    torch.testing.assert_close(configs.saved_weights("out"), before, atol=0, rtol=0)
+    if not kept:
+        assert "over its model" in refusal("--resume", "out", "args.num_train_epochs=4", "--allow-changes")
+
+
+def test_a_run_of_format_1_that_was_out_of_time_is_not_finished():
+    whole = outcome(launched(write(), "args.output_dir=whole"))
+    launched("config.yaml", "+loop_options.max_seconds=1e-9")
+    as_format_1(finished=True)
+    assert outcome(resumed("out", "~loop_options.max_seconds")) == whole
+
+
+def test_a_requeued_command_starts_or_goes_on(monkeypatch):
+    whole = launched(write(), "args.output_dir=whole")
+    with monkeypatch.context() as patch, pytest.raises(Crash):  # noqa: PT012
+        patch.setenv("CRASH_AT", "5")
+        command("config.yaml", "--auto-resume")
+    assert "args.learning_rate: 0.1 -> 0.2" in refusal("config.yaml", "args.learning_rate=0.2", "--auto-resume")
+    monkeypatch.setenv("CRASH_AT", "1")  # which a run that began again would meet
+    for _ in range(2):
+        status, out, _ = command("config.yaml", "--auto-resume")
+        assert (status, "Trained for 9 of 9 steps" in out) == (0, True)
+    torch.testing.assert_close(configs.saved_weights("out"), dict(whole.model.state_dict()), atol=0, rtol=0)

@@ -5,11 +5,29 @@ from __future__ import annotations
 import copy
 import threading
 from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 
 from looptrainer._modules import leaves
+
+
+def in_a_thread(work: Callable[[], None]) -> Future[None]:
+    """Not by an executor, which takes no work once the main thread has ended."""
+    future: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(None)
+
+    threading.Thread(target=run, name="looptrainer-save").start()
+    return future
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

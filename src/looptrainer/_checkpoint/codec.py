@@ -7,7 +7,6 @@ one-key object that names its kind; arrays are the file's other tensors.
 from __future__ import annotations
 
 import json
-import os
 from collections import Counter, deque
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,7 +17,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-FORMAT = "1"
+FORMAT = "2"
+_READABLE = ("1", "2")  # The encoding is the same. Format 2 has more sections and keys.
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 
@@ -101,9 +101,7 @@ def write(path: Path, sections: Mapping[str, Any]) -> None:
     contents = {str(index): tensor.detach().to("cpu", copy=True).contiguous() for index, tensor in enumerate(tensors)}
     contents["tree"] = torch.frombuffer(bytearray(tree), dtype=torch.uint8)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    save_file(contents, str(partial), metadata={"looptrainer_format": FORMAT})
-    os.replace(partial, path)
+    save_file(contents, str(path), metadata={"looptrainer_format": FORMAT})
 
 
 def read(path: Path, section: str, device: torch.device) -> Any:
@@ -111,8 +109,8 @@ def read(path: Path, section: str, device: torch.device) -> Any:
     try:
         with safe_open(str(path), framework="pt") as file:
             version = (file.metadata() or {})["looptrainer_format"]
-            if version == FORMAT:
+            if version in _READABLE:
                 return _decode(json.loads(file.get_tensor("tree").numpy().tobytes()).get(section), file, device)
     except (SafetensorError, KeyError, ValueError) as error:
         raise ValueError(f"{path} is damaged ({error}). Resume from another checkpoint.") from error
-    raise ValueError(f"{path} has format {version}, and this looptrainer reads format {FORMAT}. Upgrade looptrainer.")
+    raise ValueError(f"{path} has format {version}, and this looptrainer reads up to {FORMAT}. Upgrade looptrainer.")

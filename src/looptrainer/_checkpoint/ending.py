@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from looptrainer import compat
+from looptrainer._checkpoint import catalog
 from looptrainer._checkpoint.folder import RunFolder
 from looptrainer._checkpoint.lineage import Lineage
+from looptrainer._checkpoint.lock import FolderLocks
 from looptrainer._ranks import Ranks
 
 
@@ -22,16 +24,16 @@ def confirm_best(trainer: Any, lineage: Lineage) -> None:
         trainer.state.best_model_checkpoint = next(own, found)  # nodes may spell the folder differently
 
 
-def tidy(trainer: Any, trial: Any, lineage: Lineage, ended: list[Any] | None) -> None:
+def tidy(trainer: Any, trial: Any, lineage: Lineage, ended: list[Any] | None, locks: FolderLocks) -> None:
     """With `save_total_limit=1` the newest was kept beside the best, for resuming; now it can go.
 
     `ended` is as in the manifest, or `None` if the run may go on.
     """
     args, best = trainer.args, trainer.state.best_model_checkpoint
-    # If the best one is gone, what is left is all that the user has.
-    if not args.should_save or best is None or not Path(best).is_dir():
-        return
     folder = RunFolder(trainer._get_output_dir(trial))
+    # If the best one is gone, what is left is all that the user has.
+    if not locks.writes(folder.path) or best is None or not catalog.is_checkpoint(best):
+        return
     if ended is not None and args.load_best_model_at_end:  # or only training again would give the result
         last = best if args.save_total_limit == 1 or not lineage.saved else lineage.saved[max(lineage.saved)]
         folder.mark_end(Path(last), ended)

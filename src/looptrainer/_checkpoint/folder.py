@@ -1,146 +1,225 @@
 """Changes to a run folder, ordered so that a kill between any two leaves the last good checkpoint whole.
 
-Work in progress is kept in `_looptrainer/`, a name that stock's upload to the Hub leaves out:
+Work in progress is kept in `_looptrainer/`, a name that Trainer's upload to the Hub leaves out:
 
     new/checkpoint-N    being written; renamed into place when it is complete
     old/checkpoint-N    the one that it replaces, until then
-    checkpoint-N.json   says that the `checkpoint-N` in place is not complete yet
+    old/invalid         says that `old` is only part of a copy, on a file system that has no rename
+    checkpoint-N.json   the pending marker, which says that the `checkpoint-N` in place is not complete yet
     trash/              being deleted
 """
 
 from __future__ import annotations
 
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from looptrainer._checkpoint import catalog, disk, manifest
+from looptrainer._checkpoint import catalog, disk, files, manifest
+from looptrainer._checkpoint.background import in_a_thread
+from looptrainer._checkpoint.catalog import Entry
+from looptrainer._checkpoint.files import MANIFEST
 from looptrainer._checkpoint.manifest import Manifest
 
-# What a resume reads. Left over from a replaced checkpoint, it would be mixed with the new one's.
-_TRAINING_STATE = re.compile(
-    r"(model|pytorch_model|adapter_model|optimizer|scheduler|scaler|rng_state)([-_.](\d|fsdp|safet|bin|pt).*)"
-    r"|global_step\d+|\.?looptrainer_(state|manifest).*|trainer_state\.json|checkpoint-is-incomplete\.txt"
-)
+
+def _written_by_a_run(checkpoint: Path) -> set[str]:
+    """The files that may be deleted with a checkpoint. Any other is the user's."""
+    names, found = set(disk.files_in(checkpoint)), manifest.read(checkpoint)
+    if found is None:
+        return {name for name in names if files.is_training_state(name) or files.is_optional(name)}
+    if found.files is None:
+        return names
+    # Shards that the user made in place of our weights are that checkpoint's weights too.
+    resharded = any(files.is_model(name) and name not in names for name in found.files)
+    own = {MANIFEST, f".{MANIFEST}.partial", *found.files, *found.added}
+    return {name for name in names if name in own or (resharded and files.is_model(name))}
 
 
 class RunFolder:
-    """Only one process of a job may change it."""
+    """Only the process that holds the folder's lock may change it.
+
+    Attributes:
+        can_rename: False once the file system has refused to rename a folder.
+    """
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self._work = self.path / "_looptrainer"
-        self.staging = self._work / "new"
+        self.staging, self._old = self._work / "new", self._work / "old"
+        self.can_rename = True
 
-    def is_held(self, name: str) -> bool:
-        return (self._work / f"{name}.json").exists()
+    @cached_property
+    def _entries(self) -> dict[str, Entry]:
+        """In the order of saving. They are read once, so that a save costs the same however many are kept."""
+        return {entry.path.name: entry for entry in catalog.in_order(self.path)}
 
-    def recover(self) -> list[str]:
-        """Undo any save that was cut off; return the names of the checkpoints that it was for."""
-        cut_off = {path.name for path in self.staging.glob("checkpoint-*")}
-        for old in list(self._work.glob("old/checkpoint-*")):
-            final = self.path / old.name
-            if self.is_held(old.name) or not (final / manifest.NAME).exists():
-                self._discard(final)
-                self._release(old.name)
-                old.rename(final)
-        for hold in list(self._work.glob("checkpoint-*.json")):
-            cut_off.add(hold.stem)
-            if (self.path / hold.stem).is_dir():  # its weights may be all that the user has
-                os.replace(hold, self.path / hold.stem / manifest.NAME)
-                disk.sync(self.path / hold.stem)
-        shutil.rmtree(self._work, ignore_errors=True)
-        return sorted(cut_off)
+    # Saving a checkpoint: begin, publish, commit
 
     def begin(self, name: str, run: int | None) -> Manifest:
         """Make room for a checkpoint, and give it its place in the order of saving."""
         self.recover()
-        entries = catalog.scan(self.path)
+        entries = self._entries.values()
         order = max((entry.manifest.order for entry in entries if entry.manifest), default=0) + 1
-        earlier = {entry.path.name: entry.checksum for entry in entries if entry.path.name != name}
+        earlier = {
+            each.path.name: each.checksum for each in entries if each.manifest is None and each.path.name != name
+        }
+        pending = Manifest(order, run or order, dict(sorted(earlier.items())))
         self.staging.mkdir(parents=True)
         if (self.path / name).is_dir():
-            (self._work / "old").mkdir()
-            (self.path / name).rename(self._work / "old" / name)
-        return Manifest(order, run or order, dict(sorted(earlier.items())))
+            self._set_aside(name, pending)
+        return pending
 
-    def hold(self, name: str, pending: Manifest) -> None:
+    def _set_aside(self, name: str, pending: Manifest) -> None:
+        self._old.mkdir()
+        if not self._rename(self.path / name, self._old / name):
+            (self._old / "invalid").touch()
+            disk.copy_into(self.path / name, self._old / name)
+            self.mark_pending(name, pending)
+            (self._old / "invalid").unlink()
+            shutil.rmtree(self.path / name)
+
+    def mark_pending(self, name: str, pending: Manifest) -> None:
         """Until `commit`, the checkpoint in place doesn't count."""
-        pending.write(self._work / f"{name}.json")
-        disk.sync(self.path)
+        if not self.is_pending(name):
+            pending.write(self._marker(name))
+            disk.sync(self.path)
+
+    def is_pending(self, name: str) -> bool:
+        return self._marker(name).exists()
 
     def occupy(self, name: str, pending: Manifest) -> None:
         """For writing in place. Into an empty folder, transformers 4.36 to 4.38 would rename one of their own."""
+        self.mark_pending(name, pending)
         (self.path / name).mkdir(exist_ok=True)
-        pending.write(self.path / name / manifest.NAME)
+        pending.write(self.path / name / MANIFEST)
 
     def publish(self, name: str, pending: Manifest, complete: bool) -> None:
         """Put the checkpoint in its place; if `complete`, synced and with its manifest."""
         staged, final = self.staging / name, self.path / name
         if staged.is_dir() and not final.exists():
             if complete:
-                self._seal(staged, pending)
-            try:
-                staged.rename(final)
-            except OSError:
-                pass  # some object stores rename files only
-            else:
+                self._write_manifest(staged, pending)
+            if self._rename(staged, final):
                 complete = False
         if staged.is_dir():
-            self.hold(name, pending)
-        if self.staging.is_dir():  # with anything that a subclass wrote beside the checkpoint
+            self.mark_pending(name, pending)
+        if self.staging.is_dir():  # It may also hold what a subclass wrote beside the checkpoint.
             disk.move_into(self.staging, self.path)
         if complete and final.is_dir():
-            self._seal(final, pending)
+            self._write_manifest(final, pending)
 
-    def commit(self, name: str) -> None:
+    def _write_manifest(self, folder: Path, pending: Manifest) -> None:
+        syncing = in_a_thread(partial(disk.sync_tree, folder))  # The checksums are taken while the disk works.
+        try:
+            listing = pending.listing(folder)
+        finally:
+            syncing.result()
+        listing.write(folder / MANIFEST)
+
+    def commit(self, name: str) -> list[str]:
+        """From now on it counts. Returns the user's files that it has taken over from the one that it replaces."""
+        final, old = self.path / name, self._old / name
         disk.sync(self.path)
-        self._release(name)
+        self._unmark(name)
+        kept = self._finish_replacing(old) if (old / files.TRAINER_STATE).exists() and final.is_dir() else []
         self.recover()
+        self._entries.pop(name, None)
+        if final.is_dir():
+            self._entries[name] = Entry(final, catalog.step_of(name) or 0, manifest.read(final))
+        return kept
 
-    def _seal(self, folder: Path, pending: Manifest) -> None:
-        # Stock saves over a folder, so other files in it stay.
-        for path in self._work.glob(f"old/{folder.name}/*"):
-            if not _TRAINING_STATE.fullmatch(path.name) and not (folder / path.name).exists():
-                (shutil.copytree if path.is_dir() else shutil.copy)(path, folder / path.name)
-        disk.sync_tree(folder)
-        pending.listing(folder).write(folder / manifest.NAME)
+    def _finish_replacing(self, old: Path) -> list[str]:
+        """Trainer saves over a folder, so what a resume doesn't read stays. Returns those files that no run wrote."""
+        final, written, kept = self.path / old.name, _written_by_a_run(old), []
+        for name in disk.files_in(old):
+            if not (name in written and files.is_training_state(name)) and not os.path.lexists(final / name):
+                (final / name).parent.mkdir(parents=True, exist_ok=True)
+                disk.replace(old / name, final / name)
+                kept.append(name)
+        return [name for name in kept if name not in written]
 
-    def _release(self, name: str) -> None:
-        if self.is_held(name):
-            (self._work / f"{name}.json").unlink()
-            disk.sync(self._work)
+    # After a save that was cut off
+
+    def recover(self) -> list[str]:
+        """Undo any save that was cut off; return the names of the checkpoints that it was for."""
+        cut_off = {path.name for path in self.staging.glob("checkpoint-*")}
+        for old in list(self._old.glob("checkpoint-*")):
+            if (self._old / "invalid").exists():
+                self._unmark(old.name)
+            elif self.is_pending(old.name) or not (self.path / old.name / MANIFEST).exists():
+                self._put_back(old)
+            else:
+                self._finish_replacing(old)
+        for marker in list(self._work.glob("checkpoint-*.json")):
+            cut_off.add(marker.stem)
+            if (self.path / marker.stem).is_dir():  # Its weights may be all that the user has.
+                disk.replace(marker, self.path / marker.stem / MANIFEST)
+                disk.sync(self.path / marker.stem)
+        for old in list(self._old.glob("checkpoint-*")):  # These go before the file that says they are invalid.
+            shutil.rmtree(old, ignore_errors=True)
+        shutil.rmtree(self._work, ignore_errors=True)
+        if cut_off:
+            vars(self).pop("_entries", None)
+        return sorted(cut_off)
+
+    def _put_back(self, old: Path) -> None:
+        final = self.path / old.name
+        self._discard(final)
+        self._unmark(old.name)
+        if not self._rename(old, final):
+            self.mark_pending(old.name, Manifest(0, 0, {}))
+            disk.copy_into(old, final)
+            (self._old / "invalid").touch()
+            self._unmark(old.name)
+
+    # Deleting
 
     def rotate(self, limit: int | None, keep: Collection[str | Path]) -> None:
         """Delete our unfinished checkpoints, and then the first saved until `limit` are left."""
-        limited = limit is not None and limit > 0
-        entries = catalog.in_order(self.path) if limited else catalog.scan(self.path)
+        surplus = 0
+        if limit is not None and limit > 0:
+            for name in self._entries.keys() - set(os.listdir(self.path)):  # The user has deleted these.
+                del self._entries[name]
+            surplus = len(self._entries) - limit
         kept = {Path(path).resolve() for path in keep}
-        surplus = len(entries) - limit if limit and limited else 0
-        for entry in entries:
+        for entry in list(self._entries.values()):
             torn = entry.manifest is not None and entry.unfinished
             if (surplus > 0 or torn) and entry.path.resolve() not in kept:
-                self._discard(entry.path)
+                self._delete(entry.path)
                 surplus -= 1
+        shutil.rmtree(self._work, ignore_errors=True)
+
+    def keep_only(self, best: Path, among: Collection[str] | None) -> None:
+        for entry in list(self._entries.values()):  # The last goes last, so a resume meanwhile finds the end.
+            listed = among is None or entry.path.name in {Path(path).name for path in among}
+            if listed and entry.path.resolve() != best.resolve():
+                self._delete(entry.path)
         shutil.rmtree(self._work, ignore_errors=True)
 
     def mark_end(self, checkpoint: Path, ended: list[Any]) -> None:
         """With no checkpoint of the run's last step, only this tells that there is nothing to resume."""
         own = manifest.read(checkpoint) if checkpoint.parent.resolve() == self.path.resolve() else None
         if own is not None and catalog.step_of(checkpoint) != ended[0]:
-            replace(own, ended=ended).write(checkpoint / manifest.NAME)
+            replace(own, ended=ended).write(checkpoint / MANIFEST)
 
-    def keep_only(self, best: Path, among: Collection[str] | None) -> None:
-        for entry in catalog.in_order(self.path):  # the last goes last, so a resume meanwhile finds the end
-            listed = among is None or entry.path.name in {Path(path).name for path in among}
-            if listed and entry.path.resolve() != best.resolve():
-                self._discard(entry.path)
-        shutil.rmtree(self._work, ignore_errors=True)
+    def _delete(self, checkpoint: Path) -> None:
+        """Files that the user has put into it stay, and their folder with them."""
+        self._entries.pop(checkpoint.name, None)
+        written = _written_by_a_run(checkpoint)
+        if written.issuperset(disk.files_in(checkpoint)):
+            self._discard(checkpoint)
+            return
+        for name in sorted(written, key=lambda name: name == MANIFEST):  # After a kill it still says what is ours.
+            (checkpoint / name).unlink()
+        for folder in sorted({parent for name in written for parent in Path(name).parents}, reverse=True):
+            with suppress(OSError):  # It has files of the user's.
+                (checkpoint / folder).rmdir()
 
     def _discard(self, path: Path) -> None:
         """Out of sight first, so that no half-deleted checkpoint is ever found."""
@@ -151,3 +230,15 @@ class RunFolder:
             path.rename(Path(tempfile.mkdtemp(dir=self._work / "trash"), path.name))
         except OSError:
             shutil.rmtree(path, ignore_errors=True)
+
+    def _rename(self, source: Path, target: Path) -> bool:
+        self.can_rename = disk.try_rename(source, target)
+        return self.can_rename
+
+    def _marker(self, name: str) -> Path:
+        return self._work / f"{name}.json"
+
+    def _unmark(self, name: str) -> None:
+        if self.is_pending(name):
+            self._marker(name).unlink()
+            disk.sync(self._work)

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from looptrainer import compat
-from looptrainer._checkpoint import catalog, manifest
+from looptrainer._checkpoint import catalog, files, manifest, validation
 from looptrainer._notices import logger
+from looptrainer._ranks import Ranks
 
 
 class Lineage:
@@ -36,7 +37,7 @@ class Lineage:
             self.saved[entry.step] = os.path.join(os.path.dirname(os.path.normpath(checkpoint)), entry.path.name)
         if last and last.manifest:
             self.runs[path.parent.resolve()] = last.manifest.run
-        stored = manifest.read_json(path / manifest.STATE) or {}
+        stored = manifest.read_json(path / files.TRAINER_STATE) or {}
         best = stored.get("best_model_checkpoint")
         if best and (step := catalog.step_of(best)) is not None:
             beside = self.saved.get(step)
@@ -64,13 +65,29 @@ class Lineage:
     def name_best(self, trainer: Any, saving: int | None = None) -> None:
         """Set `best_model_checkpoint`. The checkpoint for step `saving` is not in its place yet."""
         if self.decides(trainer):
-            present = {step: path for step, path in self.saved.items() if step == saving or os.path.isdir(path)}
-            trainer.state.best_model_checkpoint = next(iter(self._ranked(trainer, present)), None)
+            ranked = self._ranked(trainer, self.saved)
+            present = (path for path in ranked if path == self.saved.get(saving or -1) or catalog.is_checkpoint(path))
+            trainer.state.best_model_checkpoint = next(present, None)
+
+    def note_score(self, trainer: Any, metrics: Mapping[str, Any] | None) -> None:
+        """Take this step's score from `metrics`. Every process must call it, and all take the main one's."""
+        if metrics is not None and (name := compat.best_metric_name(trainer)) is not None:
+            score = Ranks(trainer.accelerator).collect(float(metrics[name]) if name in metrics else None)[0]
+            if score is not None:
+                self.scores[trainer.state.global_step] = score
+                if trainer.args.world_size > 1 and isinstance(metrics, dict):
+                    metrics[name] = score
+
+    def last_good(self) -> str:
+        """A sentence for an error's message."""
+        newest_first = (self.saved[step] for step in sorted(self.saved, reverse=True))
+        path = next((path for path in newest_first if catalog.is_checkpoint(path)), None)
+        return f"The last good checkpoint is {path}." if path else "This run has no checkpoint yet."
 
     def best_whole(self, trainer: Any) -> str | None:
         """The best checkpoint that can be loaded."""
         for path in self._ranked(trainer, self.saved):
-            fault = manifest.fault(Path(path)) if os.path.isdir(path) else "it is gone"
+            fault = validation.fault_in_weights(Path(path)) if catalog.is_checkpoint(path) else "it is gone"
             if fault is None:
                 return path
             if path == trainer.state.best_model_checkpoint:

@@ -1,24 +1,157 @@
-"""One run at a time in a folder."""
+"""One writer at a time in a folder.
+
+The `filelock` package won't do here. Where a mount has no locks it fails, or falls back on a file that outlives a
+killed job; and a dataloader's forked workers would inherit its lock and keep it after their parent has died.
+"""
 
 from __future__ import annotations
 
+import errno
+import json
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+import psutil
 
+from looptrainer._checkpoint import manifest
 from looptrainer._checkpoint.folder import RunFolder
+from looptrainer._ranks import Ranks
 from looptrainer._refusal import Refusal
 
+FILE = "_looptrainer.lock"  # Trainer's upload to the Hub leaves out names that begin so.
+_DESCRIPTORS: dict[Path, int] = {}  # of the locks that this process holds
+_HELD_BY_CALLER: ContextVar[Path | None] = ContextVar("looptrainer_locked_folder", default=None)
 
-def locked(path: Path) -> Any:
-    """Held until the returned context is left. A save that was cut off is put right first."""
+
+def _forget_after_fork() -> None:
+    while _DESCRIPTORS:
+        os.close(_DESCRIPTORS.popitem()[1])
+
+
+if sys.platform != "win32":
+    import fcntl
+
+    os.register_at_fork(after_in_child=_forget_after_fork)
+
+
+def _identity(pid: int) -> dict[str, Any]:
+    """The start time tells a process from a later one that got its number."""
+    return {"host": socket.gethostname(), "pid": pid, "started": psutil.Process(pid).create_time()}
+
+
+def _is_running_here(holder: Any) -> bool:
+    if not (isinstance(holder, dict) and isinstance(holder.get("pid"), int)) or holder["pid"] == os.getpid():
+        return False
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        held = FileLock(path / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise Refusal(f"Another run is using {path}. Wait for it, or give another output_dir.") from None
+        return holder == _identity(holder["pid"]) and psutil.Process(holder["pid"]).status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _is_taken(descriptor: int, path: Path) -> bool:
+    """Takes the lock if it is free. Where there are no locks, only a holder on this machine can be seen."""
+    if sys.platform != "win32":
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno == errno.EWOULDBLOCK:
+                return True
+        else:
+            return False
+    return _is_running_here(manifest.read_json(path))
+
+
+def _refusal(folder: Path) -> Refusal:
+    holder = manifest.read_json(folder / FILE)
+    who = f" (process {holder.get('pid')} on {holder.get('host')})" if isinstance(holder, dict) else ""
+    return Refusal(f"Another run is using {folder}{who}. Wait for it to end, or give another output_dir.")
+
+
+def _acquire(folder: Path) -> None:
+    path = folder / FILE
+    if folder in _DESCRIPTORS:
+        raise _refusal(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    if _is_taken(descriptor, path):
+        os.close(descriptor)
+        raise _refusal(folder)
+    if os.fstat(descriptor).st_nlink == 0 and not _is_same_file(descriptor, path):
+        os.close(descriptor)  # Its holder has just ended, and deleted the file that we had opened.
+        _acquire(folder)
+        return
+    _DESCRIPTORS[folder] = descriptor
+    with suppress(OSError):  # The lock holds without this, and a full disk is reported by the first save.
+        os.write(descriptor, json.dumps(_identity(os.getpid())).ljust(256).encode())
+        os.fsync(descriptor)
+
+
+def _is_same_file(descriptor: int, path: Path) -> bool:
+    return path.exists() and os.path.samestat(os.fstat(descriptor), path.stat())
+
+
+def _release(folder: Path) -> None:
+    if (descriptor := _DESCRIPTORS.pop(folder, None)) is not None:
+        with suppress(OSError):  # A file that is left blocks nobody.
+            (folder / FILE).unlink()
+        os.close(descriptor)
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """For a job or a launch, whose trainer then needs no lock of its own. A save that was cut off is undone first."""
+    folder = path.resolve()
+    try:
+        _acquire(folder)
     except OSError as error:
         raise Refusal(f"{path} can't be written to ({error.strerror}). Give another output_dir.") from None
-    RunFolder(path).recover()
-    return held
+    token = _HELD_BY_CALLER.set(folder)
+    try:
+        RunFolder(path).recover()
+        yield
+    finally:
+        _HELD_BY_CALLER.reset(token)
+        _release(folder)
+
+
+class FolderLocks:
+    """The folders that a trainer writes checkpoints to. Every process makes the same calls."""
+
+    def __init__(self) -> None:
+        self._writes: dict[Path, bool] = {}
+        self._held: list[Path] = []
+
+    def acquire(self, path: str | Path, args: Any, ranks: Ranks) -> bool:
+        """Whether this process is the folder's writer. Raises on all processes if another run has the folder."""
+        folder = Path(path).resolve()
+        if folder not in self._writes:
+            writes = args.should_save and args.process_index == 0
+            ranks.together(lambda: self._take(folder) if writes else None)
+            if args.save_on_each_node:
+                # Nodes that save each for itself may share a folder all the same. The first is then its writer.
+                first = ranks.collect(_identity(os.getpid()))[0]
+                also_writes = args.should_save and not writes and manifest.read_json(folder / FILE) != first
+                ranks.together(lambda: self._take(folder) if also_writes else None)
+                writes = writes or also_writes
+            self._writes[folder] = writes
+        return self._writes[folder]
+
+    def writes(self, path: str | Path) -> bool:
+        return self._writes.get(Path(path).resolve(), False)
+
+    def _take(self, folder: Path) -> None:
+        if folder != _HELD_BY_CALLER.get():
+            with suppress(OSError):  # A folder that can't be written to needs no lock, and may still be resumed from.
+                _acquire(folder)
+                self._held.append(folder)
+
+    def close(self) -> None:
+        self._writes.clear()
+        while self._held:
+            _release(self._held.pop())

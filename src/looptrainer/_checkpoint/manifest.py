@@ -1,35 +1,43 @@
-"""The manifest, which says what a checkpoint holds and when it was saved, and the test of a checkpoint against it."""
+"""The manifest, which says what a checkpoint holds and when it was saved."""
 
 from __future__ import annotations
 
 import json
-import zipfile
 import zlib
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+from looptrainer._checkpoint import disk, files
+from looptrainer._checkpoint.files import MANIFEST, TRAINER_STATE
 
-from looptrainer._checkpoint import disk
-
-NAME = "looptrainer_manifest.json"
-STATE = "trainer_state.json"
-STOCK_MARKER = "checkpoint-is-incomplete.txt"  # of enable_jit_checkpoint
-FORMAT = 1
-_BLOCK, _BLOCKS = 2**16, 16
+FORMAT = 2
+_KEYS_OF_FORMAT_1: dict[str, Any] = {
+    "format": int,
+    "order": int,
+    "run": int,
+    "earlier": dict,
+    "files": dict | None,
+    "ended": list | None,
+}
+_KEYS = {1: _KEYS_OF_FORMAT_1, 2: _KEYS_OF_FORMAT_1 | {"added": list}}
+_MEBIBYTE = 2**20
+_SAMPLED_BLOCK, _SAMPLED_BLOCKS = 2**16, 16
 
 
 @dataclass(frozen=True)
 class Manifest:
-    """What `looptrainer_manifest.json` holds.
+    """What `looptrainer_manifest.json` holds. The fields' names are its keys.
 
     Attributes:
         order: Counts the saves into the run folder.
         run: The `order` of the run's first checkpoint there. A resumed run keeps it.
-        earlier: The checkpoints that were there already, each with the checksum of its trainer state.
+        earlier: The checkpoints without a manifest that were there already, each with the sampled checksum of its
+            trainer state. Format 1 lists those with a manifest too.
         files: Each file's size and checksum. `None` until the save is complete.
         ended: The run's last step and the callbacks that stopped it, if no checkpoint is of that step.
+        added: The files that the run's callbacks wrote. They are deleted with the checkpoint, but not checked.
     """
 
     order: int
@@ -37,25 +45,42 @@ class Manifest:
     earlier: dict[str, int | None]
     files: dict[str, list[int]] | None = None
     ended: list[Any] | None = None
+    added: list[str] = field(default_factory=list)
+    format: int = FORMAT
 
     def write(self, path: Path) -> None:
-        disk.write_whole(path, json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n")
+        fields = asdict(self)
+        disk.write_whole(path, json.dumps({key: fields[key] for key in _KEYS[self.format]}, indent=1) + "\n")
+
+    def measure(self, path: Path) -> list[int]:
+        """A file's size and checksum, as this manifest's format has them."""
+        return sampled_checksum(path) if self.format == 1 else checksum(path)
 
     def listing(self, folder: Path) -> Manifest:
-        paths = sorted(path for path in folder.rglob("*") if path.is_file() and NAME not in path.name)
-        return replace(self, files={path.relative_to(folder).as_posix(): measure(path) for path in paths})
+        names = (name for name in disk.files_in(folder) if MANIFEST not in name and (folder / name).is_file())
+        return replace(self, files={name: self.measure(folder / name) for name in names})
 
 
-def measure(path: Path) -> list[int]:
-    """The size, and a CRC-32: of a large file, of evenly spread blocks, so that a check takes no time."""
-    size, checksum = path.stat().st_size, 0
+def checksum(path: Path) -> list[int]:
+    """The size, and the CRC-32 of every byte. Reading and summing both let other threads run."""
+    size = total = 0
+    buffer = memoryview(bytearray(_MEBIBYTE))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(buffer):
+            size, total = size + count, zlib.crc32(buffer[:count], total)
+    return [size, total]
+
+
+def sampled_checksum(path: Path) -> list[int]:
+    """As `checksum` up to 1 MiB, and of evenly spread blocks above. It tells files apart, but may miss damage."""
+    size, total = path.stat().st_size, 0
+    if size <= _SAMPLED_BLOCK * _SAMPLED_BLOCKS:
+        return checksum(path)
     with path.open("rb") as file:
-        if size <= _BLOCK * _BLOCKS:
-            return [size, zlib.crc32(file.read())]
-        for index in range(_BLOCKS):
-            file.seek((size - _BLOCK) * index // (_BLOCKS - 1))
-            checksum = zlib.crc32(file.read(_BLOCK), checksum)
-    return [size, checksum]
+        for index in range(_SAMPLED_BLOCKS):
+            file.seek((size - _SAMPLED_BLOCK) * index // (_SAMPLED_BLOCKS - 1))
+            total = zlib.crc32(file.read(_SAMPLED_BLOCK), total)
+    return [size, total]
 
 
 def read_json(path: Path) -> Any:
@@ -66,93 +91,62 @@ def read_json(path: Path) -> Any:
         return None
 
 
-def read(folder: Path) -> Manifest | None:
-    """`None` if there is none, it is damaged, or stock has written another checkpoint over its files."""
-    fields = read_json(folder / NAME)
+def _parse(folder: Path) -> Manifest | None:
+    fields = read_json(folder / MANIFEST)
     if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
         return None
-    if (version := fields.pop("format")) != FORMAT:
-        raise ValueError(  # no fault of the checkpoint's, so no reason to go back to an older one
-            f"{folder / NAME} has format {version}, and this looptrainer reads format {FORMAT}. Upgrade looptrainer."
+    if fields["format"] > FORMAT:  # That is no fault of the checkpoint's, so no reason to go back to an older one.
+        raise ValueError(
+            f"{folder / MANIFEST} has format {fields['format']}, and this looptrainer reads formats up to {FORMAT}. "
+            "Upgrade looptrainer."
         )
-    shapes: dict[str, Any] = {"order": int, "run": int, "earlier": dict, "files": dict | None, "ended": list | None}
-    if fields.keys() != shapes.keys() or not all(isinstance(fields[key], shapes[key]) for key in shapes):
-        return None
-    return None if is_stale(folder) else Manifest(**fields)
+    kinds = _KEYS.get(fields["format"], {})
+    well_formed = fields.keys() == kinds.keys() and all(isinstance(fields[key], kinds[key]) for key in kinds)
+    return Manifest(**fields) if well_formed else None
+
+
+def read(folder: Path) -> Manifest | None:
+    """`None` if there is none, it is damaged, or Trainer has written another checkpoint over its files."""
+    return None if is_stale(folder) else _parse(folder)
 
 
 def is_stale(folder: Path) -> bool:
-    """Whether stock has saved into the folder since we did, which leaves our two files out of date."""
-    arguments, manifest = folder / "training_args.bin", folder / NAME
-    if not (arguments.exists() and manifest.exists() and arguments.stat().st_mtime > manifest.stat().st_mtime):
+    """Whether Trainer has saved into the folder since we did, which leaves our own files out of date."""
+    arguments, path = folder / "training_args.bin", folder / MANIFEST
+    if not (arguments.exists() and path.exists() and arguments.stat().st_mtime > path.stat().st_mtime):
         return False
-    fields = read_json(manifest)
-    files = fields.get("files") if isinstance(fields, dict) else None
-    if not isinstance(files, dict) or not isinstance(read_json(folder / STATE), dict):
+    found = _parse(folder)
+    if found is None or found.files is None or not isinstance(read_json(folder / TRAINER_STATE), dict):
         return False
-    return files.get(STATE) != measure(folder / STATE)
+    return found.files.get(TRAINER_STATE) != found.measure(folder / TRAINER_STATE)
 
 
-def refresh(folder: Path) -> None:
-    """Accept what callbacks have changed or deleted. New files stay unlisted: other processes may be writing them."""
-    fields = read_json(folder / NAME)
-    if fields and fields.pop("format") == FORMAT and fields["files"]:
-        files = {name: measure(folder / name) for name in fields["files"] if (folder / name).is_file()}
-        if files != fields["files"]:
-            disk.sync_tree(folder)
-            Manifest(**{**fields, "files": files}).write(folder / NAME)
+def stamps(folder: Path) -> dict[str, tuple[int, int]]:
+    """Each large file's size and time, by which `refresh` knows that it needn't be read again."""
+    found = {name: (folder / name).lstat() for name in disk.files_in(folder)}
+    return {name: (each.st_size, each.st_mtime_ns) for name, each in found.items() if each.st_size > _MEBIBYTE}
 
 
-def fault(folder: Path) -> str | None:
-    """What is wrong with a checkpoint, naming the file."""
-    manifest = read(folder)
-    if manifest is None:
-        damaged = (folder / NAME).exists() and not is_stale(folder)
-        return f"{NAME} is damaged" if damaged else _fault_in_form(folder)
-    if manifest.files is None:
-        return f"its save never finished ({NAME} lists no files)"
-    for name, saved in manifest.files.items():
-        if not (folder / name).is_file():
-            return f"{name} is missing"
-        found = measure(folder / name)
-        if found != saved:
-            cause = "its contents have changed" if found[0] == saved[0] else f"{found[0]} bytes, not {saved[0]}"
-            return f"{name} is damaged ({cause})"
-    return None
+def refresh(folder: Path, before: Mapping[str, tuple[int, int]], not_ours: Collection[str]) -> None:
+    """Accept what `on_save` callbacks have changed, deleted or added since `before` was taken by `stamps`.
 
-
-def _fault_in_form(folder: Path) -> str | None:
-    """With no manifest, only what the files say of themselves can be checked."""
-    if (folder / STOCK_MARKER).exists():
-        return f"its save never finished ({STOCK_MARKER} is there)"
-    if not (folder / STATE).exists():
-        return f"{STATE} is missing"
-    optimizer = any(any(folder.glob(pattern)) for pattern in ("*optimizer*", "global_step*"))
-    if (folder / "optimizer.pt").exists() and not (folder / "scheduler.pt").exists():
-        return "scheduler.pt is missing (to start the optimizer and the schedule afresh, delete optimizer.pt too)"
-    if (folder / "scheduler.pt").exists() and not optimizer:
-        return "optimizer.pt is missing (to start the optimizer and the schedule afresh, delete scheduler.pt too)"
-    for path in sorted(folder.rglob("*")):
-        if path.is_file() and not _well_formed(path):
-            return f"{path.relative_to(folder)} is damaged"
-        if path.name.endswith(".index.json"):
-            shards = set(read_json(path).get("weight_map", {}).values())
-            if lost := sorted(name for name in shards if not path.with_name(name).exists()):
-                return f"{lost[0]} is missing"
-    return None
-
-
-def _well_formed(path: Path) -> bool:
-    if path.name == STATE or path.name.endswith(".index.json"):
-        return isinstance(read_json(path), dict)
-    if path.suffix == ".safetensors":
-        try:
-            with safe_open(str(path), framework="pt"):
-                return True
-        except SafetensorError:
-            return False
-    if path.suffix in (".pt", ".pth", ".bin") and path.name != "user_content.pt":  # which SageMaker leaves empty
-        with path.open("rb") as file:
-            start = file.read(2)
-        return bool(start) and (start != b"PK" or zipfile.is_zipfile(path))
-    return True
+    `not_ours` are the files that were taken over from an earlier checkpoint of the same step.
+    """
+    old = _parse(folder)
+    if old is None or old.files is None:
+        return
+    present, now = set(disk.files_in(folder)) - {MANIFEST, *not_ours}, stamps(folder)
+    model = {name for name in present if files.is_model(name)}
+    listed = (old.files.keys() & present) | model  # A callback may have sharded the weights anew.
+    untouched = {name for name in listed & old.files.keys() if name in now and now[name] == before.get(name)}
+    measured = {name: old.files[name] if name in untouched else old.measure(folder / name) for name in sorted(listed)}
+    if any(map(files.is_optimizer, listed)):
+        # With half of these files Trainer would start the optimizer afresh in silence, so the rest stay missing.
+        measured |= {
+            name: entry for name, entry in old.files.items() if files.is_optimizer(name) and name not in listed
+        }
+    new = replace(old, files=measured, added=sorted(present - listed))
+    if new != old:
+        for name in listed - untouched:
+            disk.sync(folder / name)
+        new.write(folder / MANIFEST)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -14,12 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from looptrainer import compat
-from looptrainer._checkpoint import disk, manifest
-from looptrainer._checkpoint.additions import Additions
-from looptrainer._checkpoint.background import Copies
+from looptrainer._checkpoint import disk, manifest, state_file
+from looptrainer._checkpoint.background import Copies, in_a_thread
+from looptrainer._checkpoint.baseline import Baseline
 from looptrainer._checkpoint.folder import RunFolder
 from looptrainer._checkpoint.lineage import Lineage
+from looptrainer._checkpoint.lock import FolderLocks
 from looptrainer._checkpoint.manifest import Manifest
+from looptrainer._checkpoint.model_state import ModelState
+from looptrainer._checkpoint.registry import Registry
+from looptrainer._notices import logger
 from looptrainer._ranks import Ranks
 from looptrainer._shadow import shadow
 
@@ -30,6 +33,8 @@ class _Save:
 
     Attributes:
         path: The checkpoint's path as stock spells it.
+        leads: This process changes the run folder.
+        users_files: Those that it has taken over from an earlier checkpoint of the same step.
         staged: It is being written in the staging folder, not in its place.
         jobs: The writes that were put off, each to be called with the checkpoint's folder.
         state: A copy of the trainer's state, if `on_save` has to wait for those.
@@ -38,6 +43,9 @@ class _Save:
     folder: RunFolder
     step: int
     path: str
+    leads: bool
+    model: ModelState
+    users_files: list[str] = field(default_factory=list)
     staged: bool = False
     pending: Manifest | None = None
     written: bool = False
@@ -55,35 +63,29 @@ class _Save:
         return (self.folder.staging if self.staged else self.folder.path) / self.name
 
 
-def _in_a_thread(work: Callable[[], None]) -> Future[None]:
-    """Not by an executor, which takes no work once the main thread has ended."""
-    future: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work()
-        except BaseException as error:
-            future.set_exception(error)
-        else:
-            future.set_result(None)
-
-    threading.Thread(target=run, name="looptrainer-save").start()
-    return future
-
-
 class Saver:
-    """Every process makes the same calls. Those with `args.should_save` change the run folder.
+    """Every process makes the same calls. Those that hold its lock change the run folder.
 
     Attributes:
         last_step: That of the last checkpoint begun.
     """
 
-    def __init__(self, trainer: Any, additions: Additions, lineage: Lineage, subclass_saves: bool) -> None:
-        self._trainer, self._additions, self._lineage = trainer, additions, lineage
+    def __init__(
+        self,
+        trainer: Any,
+        baseline: Baseline,
+        registry: Registry,
+        lineage: Lineage,
+        locks: FolderLocks,
+        subclass_saves: bool = False,
+    ) -> None:
+        self._trainer, self._baseline, self._registry = trainer, baseline, registry
+        self._lineage, self._locks = lineage, locks
+        self._folders: dict[str, RunFolder] = {}
         self._subclass_saves = subclass_saves
         self._ranks = Ranks(trainer.accelerator)
         self._copies = Copies()
-        self._may_defer = self._ready = False
+        self._may_defer = self._ready = self._declined = False
         self._open: _Save | None = None
         self._last: _Save | None = None
         self._unfinished: _Save | None = None
@@ -104,6 +106,33 @@ class Saver:
         save = self._unfinished
         return save is not None and save.writer is not None and not save.writer.done()
 
+    def is_writing_to(self, folder: str | Path) -> bool:
+        return self._open is not None and Path(folder).name == self._open.name
+
+    def require_finite_weights(self) -> None:
+        """Every process must call it."""
+        if name := self._first_not_finite():
+            self.finish()
+            step = self._trainer.state.global_step
+            raise RuntimeError(
+                f"The model's {name} is not finite (NaN or inf) after step {step}, so these weights are of no use and "
+                f"have not been saved. {self._lineage.last_good()} Lower the learning rate; and if the "
+                "weights are in float16, load them in float32 or bfloat16."
+            )
+
+    def _first_not_finite(self) -> str | None:
+        own = self._baseline.first_not_finite(compat.uncompiled(self._trainer.model))
+        return next(filter(None, self._ranks.collect(own)), None)
+
+    def _declines(self) -> bool:
+        """Weights that are not finite would push out a good checkpoint."""
+        if self._trainer.loop_options.nonfinite != "stock":
+            self.require_finite_weights()
+        elif name := self._first_not_finite():
+            logger.warning(f"Step {self._trainer.state.global_step} is not saved, as {name} is not finite.")
+            return True
+        return False
+
     @contextmanager
     def attached(self, progress: Callable[[], dict[str, Any]], resumed_step: int | None) -> Iterator[None]:
         """For a run: stand outside of all overrides of `_save_checkpoint`, and leave no writer behind.
@@ -114,6 +143,9 @@ class Saver:
         save_checkpoint = self._trainer._save_checkpoint
 
         def outermost(model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
+            self._declined = self._open is None and self._declines()
+            if self._declined:
+                return None
             with self._transaction(trial):
                 return save_checkpoint(model, trial, *args, **kwargs)
 
@@ -141,10 +173,11 @@ class Saver:
         on_save = trainer.callback_handler.on_save
 
         def once_whole(args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
-            if self._unfinished is None:
+            if self._unfinished is not None and not self._declined:
+                self._unfinished.state = copy.copy(state)
+                self._unfinished.state.log_history = list(state.log_history)
+            elif not self._declined:
                 return self._announce(self._last, partial(on_save, args, state, control, **kwargs))
-            self._unfinished.state = copy.copy(state)
-            self._unfinished.state.log_history = list(state.log_history)
             control.should_save = False
             return control
 
@@ -158,19 +191,21 @@ class Saver:
         """The innermost `_save_checkpoint`: when it returns, subclasses find the folder in its place."""
         trainer = self._trainer
         with self._transaction(trial) as save:
-            save.staged = not self._several_nodes
+            # Where a folder can't be renamed, staging it would mean writing it twice.
+            save.staged = not self._several_nodes and not self._ranks.any(not save.folder.can_rename)
             if not save.staged:
-                self._lead(lambda: save.folder.occupy(save.name, self._pending(save)))
+                self._lead(save, lambda: save.folder.occupy(save.name, self._pending(save)))
             staging = str(save.folder.staging) if save.staged else None
             name_best = partial(self._lineage.name_best, trainer, saving=save.step)
             deferred = compat.large_files_deferred(trainer, save.where, self._copies.take, save.jobs)
-            with compat.save_redirected(trainer, staging, name_best), deferred if self._may_defer else nullcontext():
+            defers = self._may_defer and save.leads
+            with compat.save_redirected(trainer, staging, name_best), deferred if defers else nullcontext():
                 result = stock_save()
             name_best()
             self._write_additions(save)
             if self._subclass_saves:
                 self._synchronise(save)
-                self._lead(lambda: self._publish(save, complete=not save.jobs))
+                self._lead(save, lambda: self._publish(save, complete=False))
                 save.staged = False
             return result
 
@@ -178,19 +213,22 @@ class Saver:
     def _transaction(self, trial: Any) -> Iterator[_Save]:
         trainer, lineage = self._trainer, self._lineage
         step, run_dir = trainer.state.global_step, trainer._get_output_dir(trial=trial)
-        save = _Save(RunFolder(run_dir), step, os.path.join(run_dir, f"checkpoint-{step}"))
-        if self._open is not None and self._open.path == save.path:
+        path = os.path.join(run_dir, f"checkpoint-{step}")
+        if self._open is not None and self._open.path == path:
             yield self._open
             return
         self.finish()
+        folder = self._folders.setdefault(run_dir, RunFolder(run_dir))
+        leads = self._locks.acquire(run_dir, trainer.args, self._ranks)
+        save = _Save(folder, step, path, leads, ModelState(trainer, self._baseline))
         with self._undone_on_error(save):
-            self._lead(partial(self._begin, save, self._subclass_saves or self._several_nodes))
+            self._lead(save, partial(self._begin, save, self._subclass_saves or self._several_nodes))
             lineage.saved[step], self.last_step = save.path, step
             with ExitStack() as stack:
                 stack.enter_context(shadow(self, "_open", save))
                 stack.enter_context(shadow(trainer, "_push_from_checkpoint", lambda _: setattr(save, "push", True)))
                 stack.enter_context(compat.rotation_withheld(trainer))
-                stack.enter_context(self._additions.frozen_left_out(trainer))
+                stack.enter_context(save.model.frozen_left_out())
                 yield save
             # A subclass may write the whole checkpoint itself, or decide to write none.
             if not save.written and any(self._ranks.together(save.where.is_dir)):
@@ -200,8 +238,8 @@ class Saver:
         best = trainer.state.best_model_checkpoint
         if not self._may_defer:
             self.finish(partial(self._complete, save, best))
-        elif trainer.args.should_save:
-            save.writer = _in_a_thread(partial(self._complete, save, best))
+        elif save.leads:
+            save.writer = in_a_thread(partial(self._complete, save, best))
 
     def finish(self, complete: Callable[[], None] | None = None) -> None:
         """Wait for the save in flight, raise its error, and do what had to wait for a whole checkpoint."""
@@ -213,10 +251,10 @@ class Saver:
             complete = save.writer.result
         self._unfinished = None
         with self._undone_on_error(save):
-            self._lead(complete or (lambda: None))
+            self._lead(save, complete or (lambda: None))
         self._copies.recycle()
         if save.written and not self._rotates_at_once:
-            self._lead(partial(self._rotate, save, trainer.state.best_model_checkpoint))
+            self._lead(save, partial(self._rotate, save, trainer.state.best_model_checkpoint))
         if save.push:
             trainer._push_from_checkpoint(save.path)
         if save.state is not None:
@@ -227,10 +265,13 @@ class Saver:
         save.pending = save.folder.begin(save.name, runs.get(folder))
         runs[folder] = save.pending.run
         if in_place:
-            save.folder.hold(save.name, save.pending)
+            save.folder.mark_pending(save.name, save.pending)
 
     def _write_additions(self, save: _Save) -> None:
-        self._additions.write(self._trainer, save.where, self._progress())
+        if save.leads and save.where.is_dir():
+            save.model.complete_adapters(save.where)
+        sections = {"progress": self._progress(), "registered": self._registry.state(), **save.model.sections()}
+        state_file.write(save.where, self._trainer.args.process_index, sections)
         save.written = True
 
     def _synchronise(self, save: _Save) -> None:
@@ -253,7 +294,7 @@ class Saver:
         while save.jobs:
             save.jobs.pop(0)(save.where)
         self._publish(save, complete=True)
-        save.folder.commit(save.name)
+        save.users_files = save.folder.commit(save.name)
         if save.written and self._rotates_at_once:
             self._rotate(save, best)
 
@@ -269,22 +310,32 @@ class Saver:
             save.folder.rotate(self._trainer.args.save_total_limit, [save.path, *filter(None, [best])])
 
     def _announce(self, save: _Save | None, on_save: Callable[[], Any]) -> Any:
-        try:
+        """Fire `on_save`, and bring the manifest up to date with what the callbacks have done to the files."""
+        if save is None or not self._ranks.any(compat.listens(self._trainer, "on_save")):
             return on_save()
+        folder = Path(save.path)
+        before = manifest.stamps(folder) if save.leads else {}
+        try:
+            control = on_save()
+            self._ranks.any(False)  # The other processes' callbacks may still be writing.
+            return control
         finally:
-            if save is not None and self._trainer.args.should_save and compat.listens(self._trainer, "on_save"):
-                manifest.refresh(Path(save.path))
+            if save.leads:
+                manifest.refresh(folder, before, save.users_files)
 
-    def _lead(self, action: Callable[[], None]) -> None:
-        self._ranks.together(action if self._trainer.args.should_save else lambda: None)
+    def _lead(self, save: _Save, action: Callable[[], None]) -> None:
+        self._ranks.together(action if save.leads else lambda: None)
 
     @contextmanager
     def _undone_on_error(self, save: _Save) -> Iterator[None]:
         try:
             yield
-        except BaseException:
-            if self._trainer.args.should_save:
-                with suppress(OSError):  # the next save or resume does it, then
+        except BaseException as error:
+            if save.leads:
+                with suppress(OSError):  # The next save or resume does it, then.
                     save.folder.recover()
             self._lineage.name_best(self._trainer)
+            if disk.is_full(error):
+                consequence = f"Step {save.step} could not be saved. {self._lineage.last_good()} Free space and resume."
+                raise disk.full_disk_error(save.folder.path, consequence) from error
             raise

@@ -13,7 +13,7 @@ def scheduled_rates(scheduler: Any) -> list[float] | None:
     """What the schedule gives for the next update, if it is a function of the step alone."""
     if not isinstance(scheduler, LambdaLR):
         return None
-    pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+    pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=False)
     return [float(base * factor(scheduler.last_epoch)) for base, factor in pairs]
 
 
@@ -29,9 +29,19 @@ def apply_changes(trainer: Any, declared: Groups, saved: dict[str, Any]) -> None
             if "base_lrs" in vars(scheduler):
                 scheduler.base_lrs[index] = rate
         group.update(changed)
-    rates = scheduled_rates(scheduler)
+    if declared != saved["declared"]:
+        _update_logged_rates(trainer)
+
+
+def apply_schedule(trainer: Any, saved: dict[str, Any]) -> None:
+    """The next update's rate was worked out by the saved run's schedule, which may have been another."""
+    rates = scheduled_rates(trainer.lr_scheduler)
     if rates is not None and rates != saved["rates"]:
-        for group, rate in zip(groups, rates, strict=True):
+        for group, rate in zip(trainer.optimizer.param_groups, rates, strict=False):
             group["lr"] = rate
-    if (rates != saved["rates"] or declared != saved["declared"]) and "_last_lr" in vars(scheduler):
-        scheduler._last_lr = [group["lr"] for group in groups]
+        _update_logged_rates(trainer)
+
+
+def _update_logged_rates(trainer: Any) -> None:
+    if "_last_lr" in vars(trainer.lr_scheduler):
+        trainer.lr_scheduler._last_lr = [group["lr"] for group in trainer.optimizer.param_groups]

@@ -17,6 +17,9 @@ from looptrainer._compat.features import FEATURES
 from looptrainer._shadow import shadow
 
 _NAME = "looptrainer_per_example"
+# By the configuration's id. Not on it, where it would be copied and saved; and not by thread, since a GPU recomputes
+# activations in another.
+_ACTIVE: dict[int, Callable[..., Any]] = {}
 
 
 def replaces_attention() -> bool:
@@ -25,7 +28,7 @@ def replaces_attention() -> bool:
 
 
 def _dispatch(module: Any, *args: Any, **kwargs: Any) -> Any:
-    return vars(module.config)[_NAME](module, *args, **kwargs)
+    return _ACTIVE[id(module.config)](module, *args, **kwargs)
 
 
 @functools.cache
@@ -40,8 +43,8 @@ def attention_replaced(configs: Sequence[Any], attend: Callable[..., Any]) -> It
     _functions()
     with ExitStack() as stack:
         for config in configs:
-            # On the configuration, as recomputed activations are made in another thread on a GPU.
-            stack.enter_context(shadow(config, _NAME, functools.partial(attend, config._attn_implementation)))
+            _ACTIVE[id(config)] = functools.partial(attend, config._attn_implementation)
+            stack.callback(_ACTIVE.pop, id(config), None)
             stack.enter_context(shadow(config, "_attn_implementation_internal", _NAME))
         yield
 

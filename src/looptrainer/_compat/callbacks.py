@@ -20,6 +20,12 @@ def listens(trainer: Any, event: str) -> bool:
     return any(_hears(callback, event) for callback in trainer.callback_handler.callbacks)
 
 
+def has_own_callbacks(trainer: Any) -> bool:
+    """Whether any is the user's, and so may do anything to the model."""
+    packages = (type(each).__module__.partition(".")[0] for each in trainer.callback_handler.callbacks)
+    return any(package not in ("transformers", "trl", "looptrainer") for package in packages)
+
+
 def fire_late_save(trainer: Any, state: Any) -> Any:
     """`on_save` for an earlier step. Unlike the handler's own method, it doesn't cancel a save that is due now."""
     return trainer.callback_handler.call_event("on_save", trainer.args, state, trainer.control)

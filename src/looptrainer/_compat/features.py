@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import transformers.trainer
@@ -86,6 +87,7 @@ class Features:
 
     # Models
     masks_by_interface: bool = _guard("4.53")
+    weight_converters: bool = _guard("5.0", lambda: find_spec("transformers.core_model_loading") is not None)
 
     # The end of a run
     neftune: bool = _guard("4.35", lambda: _has_field(TrainingArguments, "neftune_noise_alpha"))

@@ -96,7 +96,9 @@ def reason_for_stock_loop(trainer: Any) -> str | None:
     return next((f"{name} needs code in stock's loop" for name, in_use in back_ends.items() if in_use), None)
 
 
-def prepare(trainer: Any, stock_loop: Callable[..., Any], run: Run, measure: Measure, replans: bool) -> Handover:
+def prepare(
+    trainer: Any, stock_loop: Callable[..., Any], run: Run, measure: Measure, replans: bool, loads_optimizer: bool
+) -> Handover:
     """Run the installed `_inner_training_loop` as far as `on_train_begin`, and fill in `run`.
 
     Wrapping the model, building the optimizer and loading their state differ in every release and
@@ -105,6 +107,7 @@ def prepare(trainer: Any, stock_loop: Callable[..., Any], run: Run, measure: Mea
     step without that event, a tripwire stops it before a weight changes.
 
     `measure` is shown the dataloader. If `replans`, it may return a plan to take the place of stock's.
+    Unless `loads_optimizer`, a checkpoint's optimizer and schedule are left to `load_optimizer`.
     """
     epoch_length = trainer.loop_options.epoch_length
     stock_counts = FEATURES.updates_rounded_up and epoch_length is None
@@ -114,7 +117,7 @@ def prepare(trainer: Any, stock_loop: Callable[..., Any], run: Run, measure: Mea
         args.max_steps = count_updates(args, fixed_batches).max_steps
     calls: dict[str, tuple[tuple[Any, ...], Any]] = {}
     try:
-        with _intercepted(trainer, args, calls, measure):
+        with _intercepted(trainer, args, calls, measure, loads_optimizer):
             stock_loop(
                 batch_size=trainer._train_batch_size,
                 args=args,
@@ -188,8 +191,10 @@ def _trip(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 @contextmanager
-def _intercepted(trainer: Any, args: Any, calls: dict[str, Any], measure: Measure) -> Iterator[None]:
-    get_dataloader, load_optimizer = trainer.get_train_dataloader, trainer._load_optimizer_and_scheduler
+def _intercepted(
+    trainer: Any, args: Any, calls: dict[str, Any], measure: Measure, loads_optimizer: bool
+) -> Iterator[None]:
+    get_dataloader, load = trainer.get_train_dataloader, trainer._load_optimizer_and_scheduler
 
     def recording(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*given: Any, **named: Any) -> Any:
@@ -214,10 +219,8 @@ def _intercepted(trainer: Any, args: Any, calls: dict[str, Any], measure: Measur
     def load_with_scheduler(checkpoint: str | None) -> None:
         ensure_scheduler(trainer)
         _declared(trainer.optimizer)
-        with _plain_cpu(trainer.args):
-            load_optimizer(checkpoint)
-        if checkpoint is not None:
-            load_lost_optimizer_shards(trainer, checkpoint)
+        if loads_optimizer:
+            load_optimizer(trainer, checkpoint, load)
 
     with ExitStack() as stack:
         stack.enter_context(shadow(trainer.callback_handler, "on_train_begin", _leave))
@@ -229,6 +232,14 @@ def _intercepted(trainer: Any, args: Any, calls: dict[str, Any], measure: Measur
             if hasattr(trainer, name):
                 stack.enter_context(shadow(trainer, name, recording(name, getattr(trainer, name))))
         yield
+
+
+def load_optimizer(trainer: Any, checkpoint: str | None, load: Callable[[str | None], None] | None = None) -> None:
+    """Load the optimizer's and the schedule's state by the trainer's own method, or by `load`."""
+    with _plain_cpu(trainer.args):
+        (load or trainer._load_optimizer_and_scheduler)(checkpoint)
+    if checkpoint is not None:
+        load_lost_optimizer_shards(trainer, checkpoint)
 
 
 @contextmanager

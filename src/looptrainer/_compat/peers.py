@@ -36,6 +36,7 @@ def _refill(buffer: Any, contents: Mapping[Any, Any]) -> None:
 
 
 def peer_state(trainer: Any, completions: bool = True) -> dict[str, Any]:
+    """`completions` hold prompts from the training data."""
     if not _is_from(trainer, "trl", "sentence_transformers"):
         return {}
     attributes = vars(trainer)
@@ -51,6 +52,11 @@ def load_peer_state(trainer: Any, state: Mapping[str, Any], same_batches: bool =
             _refill(attributes[name], value)
         elif name in attributes and (same_batches or name not in _BY_BATCH):
             attributes[name] = value
+
+
+def rounds_base_weights(trainer: Any) -> bool:
+    """To hand vLLM its weights, TRL merges the adapter and takes it out again. What is left is rounding, not work."""
+    return _is_from(trainer, "trl") and bool(getattr(trainer, "use_vllm", False))
 
 
 def counters_noted(trainer: Any) -> Callable[[], None]:

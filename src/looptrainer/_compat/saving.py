@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
@@ -11,8 +12,9 @@ import safetensors.torch
 import torch
 from transformers import PreTrainedModel, Trainer
 
+from looptrainer._compat.adapters import has_adapter
 from looptrainer._compat.features import FEATURES
-from looptrainer._compat.models import saves_adapter, uncompiled
+from looptrainer._compat.models import uncompiled
 from looptrainer._shadow import shadow
 
 Job = Callable[[Path], None]
@@ -20,7 +22,15 @@ Take = Callable[[Any], Any]
 
 
 def _class_overrides(trainer: Any, *names: str) -> bool:
-    return any(getattr(type(trainer), name, None) is not getattr(Trainer, name, None) for name in names)
+    """LoopTrainer's own methods don't count."""
+    methods = {name: getattr(type(trainer), name, None) for name in names}
+    others = (method for name, method in methods.items() if method is not getattr(Trainer, name, None))
+    return any(getattr(method, "__module__", None) != "looptrainer.trainer" for method in others)
+
+
+def chooses_saved_tensors(trainer: Any) -> bool:
+    """Whether a subclass writes the weights' file in its own way, as many do to leave frozen weights out."""
+    return _class_overrides(trainer, "_save", "save_model")
 
 
 @contextmanager
@@ -90,8 +100,8 @@ def _defers_weights(trainer: Any) -> bool:
     """Not if any code might read the live weights: a subclass's, a quantizer's or a wrapper's. Nor if they're few."""
     model = uncompiled(trainer.model)
     special = getattr(model, "is_quantized", False) or hasattr(model, "_hf_hook") or hasattr(model, "module")
-    few = saves_adapter(model) or trainer.loop_options.save_trainable_only
-    return trainer.args.should_save and not (special or few or _class_overrides(trainer, "_save", "save_model"))
+    few = has_adapter(model) or trainer.loop_options.save_trainable_only
+    return trainer.args.should_save and not (special or few or chooses_saved_tensors(trainer))
 
 
 def _defers_optimizer(trainer: Any) -> bool:
@@ -123,16 +133,25 @@ def large_files_deferred(trainer: Any, folder: Path, take: Take, jobs: list[Job]
 
 def _pretrained_deferred(trainer: Any, take: Take, jobs: list[Job]) -> AbstractContextManager[None]:
     model = uncompiled(trainer.model)
-    save = model.save_pretrained
+    save, is_patched = model.save_pretrained, "save_pretrained" in vars(model)
 
     def save_later(directory: str, state_dict: Any = None, **options: Any) -> None:
         copied = take(model.state_dict() if state_dict is None else state_dict)
         if copied is None:
             save(directory, state_dict=state_dict, **options)
         else:
-            jobs.append(lambda folder: save(str(folder), state_dict=copied, **options))
+            save_copy = save if is_patched else _with_own_configuration(model).save_pretrained
+            jobs.append(lambda folder: save_copy(str(folder), state_dict=copied, **options))
 
     return shadow(model, "save_pretrained", save_later)
+
+
+def _with_own_configuration(model: Any) -> Any:
+    """A shallow copy for the writer's thread, which would otherwise read settings while training changes them."""
+    twin = object.__new__(type(model))
+    vars(twin).update({name: value for name, value in vars(model).items() if name != "save_pretrained"})
+    vars(twin).update(copy.deepcopy({name: vars(model).get(name) for name in ("config", "generation_config")}))
+    return twin
 
 
 def _module_deferred(trainer: Any, take: Take, jobs: list[Job]) -> AbstractContextManager[None]:

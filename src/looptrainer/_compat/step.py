@@ -35,7 +35,23 @@ _STEPPED_BY_EVALUATION = (ReduceLROnPlateau, optimization.GreedyLR) if FEATURES.
 def fire(trainer: Any, event: str) -> None:
     """Send an event to the callbacks, if this release has that event."""
     if event not in _MISSING_EVENTS:
-        trainer.control = getattr(trainer.callback_handler, event)(trainer.args, trainer.state, trainer.control)
+        handler = trainer.callback_handler
+        # An override or a callback may have replaced these. Trainer sends some events itself, right after ours.
+        handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
+        trainer.control = getattr(handler, event)(trainer.args, trainer.state, trainer.control)
+        handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
+
+
+def adopt_optimizer(trainer: Any, previous: Any) -> None:
+    """Have accelerate forget the `previous` optimizer, and apply fp16's scaler to the one that has replaced it."""
+    accelerator = trainer.accelerator
+    if trainer.is_deepspeed_enabled:
+        raise RuntimeError("DeepSpeed's engine owns the optimizer, so it can't be replaced in a run. Use DDP or FSDP.")
+    accelerator._optimizers[:] = [each for each in accelerator._optimizers if each is not previous]
+    if scales_loss(trainer) and not isinstance(trainer.optimizer, AcceleratedOptimizer):
+        trainer.optimizer = accelerator.prepare_optimizer(trainer.optimizer)
+    elif isinstance(trainer.optimizer, AcceleratedOptimizer) and trainer.optimizer not in accelerator._optimizers:
+        accelerator._optimizers.append(trainer.optimizer)
 
 
 def gradient_sync(trainer: Any, model: Any, last: bool) -> Any:

@@ -69,7 +69,12 @@ class Feed:
         where = Place(run.epoch, self._settled, length, over, self._closed, self._replaced, placing.shape)
         if self._epoch not in (None, run.epoch):  # an override saves before the epoch has begun
             where = replace(where, position=0, over=False, closed=False)
-        where = replace(where, extra_steps=placing.extra_steps)
+        where = replace(
+            where,
+            extra_steps=placing.extra_steps,
+            planned_length=placing.planned_length,
+            data_resized=placing.data_resized,
+        )
         if (waiting := self._resumed) is not None:
             return replace(where, reader=waiting.reader, drawn=waiting.drawn, skipped_rows=waiting.skipped_rows)
         reader = self._reader.state()
@@ -113,7 +118,7 @@ class Feed:
     # Epochs
 
     def epochs(self, finished: bool) -> Iterator[int]:
-        """The planned epochs, and more if `max_steps` was given and a change of data has made them shorter."""
+        """The planned epochs, and more if a change of data has left steps to make."""
         run, trainer = self._run, self._trainer
         if run.position == 0 or (self._endless and not (self._resumed and self._resumed.reader)):
             self._restore()
@@ -123,9 +128,11 @@ class Feed:
                 yield run.epoch  # whose end is still owed
             return
         yield from range(run.epoch, run.plan.epochs)
-        moved = self._replaced or self._placing.extra_steps != 0
+        moved = self._replaced or self._placing.extra_steps != 0 or self._placing.data_resized
+        # A run of so many epochs ends with them, unless its schedule was planned for data that it didn't all have.
+        last_step = trainer.state.max_steps if self._placing.data_resized else trainer.args.max_steps
         for epoch in itertools.count(max(run.epoch + (self._epoch == run.epoch), run.plan.epochs)):
-            if not (moved and trainer.state.global_step < trainer.args.max_steps):
+            if not (moved and trainer.state.global_step < last_step):
                 return
             step, resumed = trainer.state.global_step, self._epoch is None
             yield epoch

@@ -10,7 +10,7 @@ from typing import Any
 from transformers.trainer_utils import has_length
 
 from looptrainer import compat
-from looptrainer._checkpoint import manifest
+from looptrainer._checkpoint import files, manifest
 from looptrainer._notices import Notices
 from looptrainer._ranks import Ranks
 from looptrainer.run import Plan
@@ -32,6 +32,8 @@ class Place:
         replaced: An override has replaced the data.
         shape: Rows in a micro-batch of all processes, processes, and micro-batches in a window.
         extra_steps: Updates that the run has beyond what `shape` would give it, as it began with another.
+        planned_length: The micro-batches in a pass when the run was set up.
+        data_resized: The data has had another length, so the planned epochs may not hold the planned steps.
         reader: The reader's state. Without one, `drawn` micro-batches and `skipped_rows` rows are skipped.
     """
 
@@ -43,6 +45,8 @@ class Place:
     replaced: bool = False
     shape: tuple[int, int, int] = (0, 0, 0)
     extra_steps: int = 0
+    planned_length: int | None = None
+    data_resized: bool = False
     reader: dict[str, Any] | None = None
     drawn: int = 0
     skipped_rows: int = 0
@@ -55,17 +59,22 @@ class Placing:
         place: Where to go on, or `None` if stock's reckoning from the step count holds.
     """
 
-    def __init__(self, trainer: Any, checkpoint: str | None, place: Place | None, position: Any) -> None:
-        self._trainer, self._checkpoint, self._position = trainer, checkpoint, position
+    def __init__(self, trainer: Any, checkpoint: str | None, place: Place | None) -> None:
+        self._trainer, self._checkpoint = trainer, checkpoint
         self._ranks = Ranks(trainer.accelerator)
         self._notices = Notices(speaks=trainer.is_world_process_zero())
         self.place = place
         self.shape = (0, 0, 0)
+        self.planned_length: int | None = None
         self.plan_may_change = checkpoint is not None or place is not None or self._ranks.count > 1
 
     @property
     def extra_steps(self) -> int:
         return self.place.extra_steps if self.place else 0
+
+    @property
+    def data_resized(self) -> bool:
+        return self.place is not None and self.place.data_resized
 
     def measure(self, dataloader: Any, step: int) -> Plan | None:
         """The plan, if it is not the one that stock would make."""
@@ -77,7 +86,12 @@ class Placing:
         batches = shortest(self._ranks, own)
         if batches == 0 and args.max_steps <= 0:
             raise ValueError(NO_BATCH)
-        place = self.place or self._from_older_format(dataloader, step, batches)
+        place = self.place or self._from_trainer_state(dataloader, step, batches)
+        self.planned_length = batches
+        if place is not None and batches is not None:
+            # Format 1 has only the length of the epoch that it was saved in.
+            before = place.planned_length or (batches if place.replaced else place.length)
+            place = replace(place, data_resized=place.data_resized or before != batches)
         resized = place is not None and updates is not None and place.length != updates * place.shape[2]
         if place is not None and place.shape != self.shape:
             place = self._refitted(self._ranks.collect(place)[0] if place.shape[1] != args.world_size else place, parts)
@@ -91,13 +105,10 @@ class Placing:
         plan = compat.count_updates(args, batches)
         return plan if args.max_steps > 0 else replace(plan, max_steps=plan.max_steps + self.extra_steps)
 
-    def _from_older_format(self, dataloader: Any, step: int, batches: int | None) -> Place | None:
-        """From the `position` section, or from a checkpoint of stock's with another batch size."""
-        trainer, args, saved = self._trainer, self._trainer.args, self._position
-        if saved is not None and saved["batch_size"] == trainer._train_batch_size * args.world_size:
-            known = {name: saved[name] for name in ("epoch", "position", "length", "replaced", "drawn")}
-            return Place(**known, shape=self.shape)
-        state = manifest.read_json(Path(self._checkpoint, manifest.STATE)) if self._checkpoint else None
+    def _from_trainer_state(self, dataloader: Any, step: int, batches: int | None) -> Place | None:
+        """For a checkpoint that Trainer wrote with another batch size."""
+        trainer, args = self._trainer, self._trainer.args
+        state = manifest.read_json(Path(self._checkpoint, files.TRAINER_STATE)) if self._checkpoint else None
         if self._checkpoint is None or not state or not state.get("train_batch_size"):  # stock stores it from 4.36
             return None
         shards = len(list(Path(self._checkpoint).glob("rng_state_*.pth")))

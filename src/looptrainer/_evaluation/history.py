@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import csv
 import io
-import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from looptrainer._checkpoint import disk
 from looptrainer._notices import logger
 from looptrainer._shadow import shadow
 
@@ -44,7 +44,7 @@ def _append(path: Path, values: Mapping[str, Any]) -> None:
     partial = path.with_name(f".{path.name}.partial")
     with partial.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows(rows)
-    os.replace(partial, path)
+    disk.replace(partial, path)
 
 
 def _file(trainer: Any) -> Path | None:

@@ -230,6 +230,7 @@ class SessionCrew(Crew):
         self._reports.if_due()
 
     def conclude(self) -> TrainOutput:
+        self.saver.require_finite_weights()
         ledger, steps = self.ledger, self._trainer.state.global_step
         handover = replace(self._handover, tokens=None)
         return compat.conclude(self._trainer, handover, ledger.start_time, steps or None, self._reports.counts())

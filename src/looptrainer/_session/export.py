@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -36,7 +35,7 @@ def export(trainer: Any, folder: Path, checkpoint: Path | None) -> None:
         raise ValueError("A quantised model can't be merged. Save its adapter with session.model.save_pretrained().")
     model = _on_cpu(model)
     if checkpoint is not None:
-        weights.source(model, checkpoint).load()
+        weights.loader(model, checkpoint)()
     if compat.saves_adapter(model):
         model = compat.merged(model)
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -53,5 +52,6 @@ def export(trainer: Any, folder: Path, checkpoint: Path | None) -> None:
         disk.sync_tree(staged)
         if folder.exists():
             folder.rmdir()
-        os.replace(staged, folder)
+        if not disk.try_rename(staged, folder):
+            disk.move_into(staged, folder)
     disk.sync(folder.parent)

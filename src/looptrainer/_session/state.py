@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,22 +9,38 @@ from typing import Any
 import torch
 
 from looptrainer import compat
-from looptrainer._checkpoint import codec, disk
-from looptrainer._checkpoint.frozen import Frozen
+from looptrainer._checkpoint import codec, disk, tensors, weights
+from looptrainer._checkpoint.model_state import require_same_frozen
 from looptrainer._notices import logger
 from looptrainer._session.chance import Chance
 from looptrainer._session.crew import Pending, SessionCrew
 from looptrainer._session.identity import identity, require_same
 
 FILE = "looptrainer_session.safetensors"
-FORMAT = 1
+FORMAT = 2
 _COUNTERS = ("global_step", "epoch", "log_history", "total_flos", "num_input_tokens_seen")
 
 
-def tensors_of(model: torch.nn.Module) -> dict[str, torch.Tensor]:
-    """Parameters and lasting buffers. A tied one has its first name only."""
-    lasting = model.state_dict().keys()
-    return dict(model.named_parameters()) | {name: each for name, each in model.named_buffers() if name in lasting}
+def _without_tied_names(state: dict[str, Any]) -> dict[str, Any]:
+    """A tied weight keeps its first name only."""
+    first = {weights.storage_identity(each): name for name, each in reversed(state.items()) if torch.is_tensor(each)}
+    return {
+        n: each for n, each in state.items() if not torch.is_tensor(each) or first[weights.storage_identity(each)] == n
+    }
+
+
+def left_out(header: dict[str, Any], model: torch.nn.Module) -> set[str]:
+    """The names of the model's state that a file with this header needn't have. Format 1 had no extra state."""
+    extra = [name for name in model.state_dict() if name.endswith("_extra_state")] if header["format"] == 1 else []
+    return {*header["frozen"], *extra, *_derived(model)}
+
+
+def _derived(model: torch.nn.Module) -> set[str]:
+    """What quantised layers put into their state besides their weights, such as scales. Loading ignores it."""
+    quantised = {name.rpartition(".")[0] for name, each in model.named_parameters() if compat.is_quantised_weight(each)}
+    held = {*dict(model.named_parameters(remove_duplicate=False)), *dict(model.named_buffers(remove_duplicate=False))}
+    prefixes = tuple(f"{path}." for path in quantised)
+    return {name for name in model.state_dict() if name not in held and name.startswith(prefixes)}
 
 
 def read(folder: Path, *sections: str, device: torch.device | None = None) -> list[Any]:
@@ -36,28 +51,21 @@ def read(folder: Path, *sections: str, device: torch.device | None = None) -> li
     header = codec.read(path, "session", device)
     if not isinstance(header, dict) or "format" not in header:
         raise ValueError(f"{path} is not a session's state.")
-    if header["format"] != FORMAT:
-        raise ValueError(f"{path} has format {header['format']}, and this looptrainer reads {FORMAT}. Upgrade it.")
+    if header["format"] > FORMAT:
+        raise ValueError(
+            f"{path} has format {header['format']}, and this looptrainer reads up to {FORMAT}. Upgrade it."
+        )
     return [header, *(codec.read(path, section, device) for section in sections)]
 
 
 class State:
-    """Writes and reads it.
-
-    Attributes:
-        whole: Frozen weights are saved too. Under an adapter they aren't, unless `load_weights` has changed them.
-    """
+    """Writes and reads it. Under an adapter, the weights of the base model that have not changed are left out."""
 
     def __init__(self, trainer: Any, crew: SessionCrew, chance: Chance) -> None:
         self._trainer, self._crew, self._chance = trainer, crew, chance
         self._model = compat.uncompiled(trainer.model)
-        self._identity, self._frozen = identity(trainer, crew.declared), Frozen()
-        self._registry, self._metrics = trainer._loop_residents.additions.registry, trainer._loop_residents.metrics
-        self.whole = not compat.saves_adapter(self._model)
-
-    def note_trained(self) -> None:
-        if not self.whole:
-            self._frozen.note_trained(self._model)
+        self._identity = identity(trainer, crew.declared)
+        self._registry, self._metrics = trainer._loop_residents.registry, trainer._loop_residents.metrics
 
     def save(self, folder: Path) -> None:
         trainer, crew, pending = self._trainer, self._crew, self._crew.pending
@@ -66,13 +74,21 @@ class State:
                 f"The pending batches wait for {type(trainer).__name__}'s own phases with a loss_fn, which is code "
                 "and can't be saved. Call save_state() after optim_step()."
             )
-        self.note_trained()
-        if not self.whole:
-            self._frozen.select(self._model)
-        digests = {} if self.whole else self._frozen.digests
+        crew.saver.require_finite_weights()
+        model, baseline = self._model, crew.baseline
+        frozen = baseline.unchanged_parameters(model, baseline.changed(model)) if compat.has_adapter(model) else {}
+        derived = _derived(model)
+        state = {name: each for name, each in model.state_dict().items() if name not in frozen and name not in derived}
+        header = {
+            "format": FORMAT,
+            "identity": self._identity,
+            "frozen": {name: tensors.digest(each) for name, each in frozen.items()},
+            "optimizer": crew.optimizers.layout(),
+            "requires_grad": crew.optimizers.switched_parameters(),
+        }
         sections = {
-            "session": {"format": FORMAT, "identity": self._identity, "frozen": digests},
-            "weights": {name: each for name, each in tensors_of(self._model).items() if name not in digests},
+            "session": header,
+            "weights": _without_tied_names(state),
             "optimizer": trainer.optimizer.state_dict(),
             "registered": self._registry.state(),
             "pending": {**vars(pending), "gradients": [_savable(parameter.grad) for parameter in crew.parameters]},
@@ -82,10 +98,15 @@ class State:
         try:
             codec.write(staged, sections)
             disk.sync(staged)
-            os.replace(staged, folder / FILE)
+            disk.replace(staged, folder / FILE)
+        except Exception as error:
+            if disk.is_full(error):
+                raise disk.full_disk_error(
+                    folder, "The session goes on, and an earlier state there is whole."
+                ) from error
+            raise
         finally:
-            for leftover in folder.glob(f".*{FILE}.new*"):
-                leftover.unlink()
+            staged.unlink(missing_ok=True)
         disk.sync(folder)
 
     def _progress(self) -> dict[str, Any]:
@@ -104,24 +125,29 @@ class State:
             "generators": self._chance.state(),
         }
 
-    def loader(self, folder: Path) -> Callable[[], None]:
-        """Reads and checks everything. Nothing changes until the result is called."""
+    def loader(self, folder: Path, init_state: Callable[[], None]) -> Callable[[], None]:
+        """Reads and checks the file. Nothing changes until the result is called."""
+        trainer, crew, model = self._trainer, self._crew, self._model
         (header,) = read(folder)
         require_same(header["identity"], self._identity, str(folder))
-        self._frozen.check(self._model, header["frozen"], str(folder))
-        _, weights, optimizer = read(folder, "weights", "optimizer")
-        _, registered, pending, progress = read(
-            folder, "registered", "pending", "progress", device=self._trainer.args.device
-        )
+        require_same_frozen(model, header["frozen"], folder)
+        _, saved, optimizer = read(folder, "weights", "optimizer")
+        optional = left_out(header, model)
+        weights.require_fit(model, saved, folder, optional)
+        _, registered, pending, progress = read(folder, "registered", "pending", "progress", device=trainer.args.device)
 
         def load() -> None:
-            self.whole = not header["frozen"]
-            own = tensors_of(self._model)
-            for name in weights.keys() & own.keys():
-                own[name].detach().copy_(weights[name])
-            self._trainer.optimizer.load_state_dict(optimizer)
+            weights.load(model, saved, folder, optional)
+            vars(trainer.state).update({k: v for k, v in progress["counters"].items() if k in vars(trainer.state)})
+            if header["format"] > 1:
+                crew.optimizers.switch_parameters(header["requires_grad"])
+                if header["optimizer"] is not None:
+                    init_state()  # The subclass rebuilds its optimizer there, now that it can see the step.
+                    crew.follow_optimizer()
+                    crew.optimizers.require_rebuilt(header["optimizer"], str(folder))
+            trainer.optimizer.load_state_dict(optimizer)
             self._registry.restore(registered, logger.warning)
-            self._crew.trained.update()
+            crew.trained.update()
             self._load_progress(progress)
             self._load_pending(pending)
 
@@ -129,9 +155,6 @@ class State:
 
     def _load_progress(self, progress: dict[str, Any]) -> None:
         trainer, crew, schedule = self._trainer, self._crew, self._trainer.lr_scheduler
-        vars(trainer.state).update(
-            {key: each for key, each in progress["counters"].items() if key in vars(trainer.state)}
-        )
         trainer.current_flos = progress["flos"]
         schedule.load_state_dict({**schedule.state_dict(), **progress["schedule"]})
         if progress["scaler"]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import io
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -55,4 +54,4 @@ def draw_curve(history: Sequence[Mapping[str, Any]], title: str, folder: Path) -
     axes.grid(alpha=0.25)
     axes.legend(frameon=False)
     figure.savefig(partial := folder / ".loss.png.partial", format="png", dpi=120)
-    os.replace(partial, folder / "loss.png")
+    disk.replace(partial, folder / "loss.png")

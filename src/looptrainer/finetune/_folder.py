@@ -30,7 +30,9 @@ def _binding(config: FinetuneConfig) -> dict[str, Any]:
     settings = {item.name: getattr(config, item.name) for item in fields(config) if item.metadata["binds"]}
     if (model := Path(config.model).expanduser()).is_dir():  # known by its weights, as folders get moved
         files = sorted([*model.glob("*.safetensors"), *model.glob("pytorch_model*.bin")])
-        settings["model"] = f"weights {zlib.crc32(json.dumps(list(map(manifest.measure, files))).encode()):08x}"
+        settings["model"] = (
+            f"weights {zlib.crc32(json.dumps(list(map(manifest.sampled_checksum, files))).encode()):08x}"
+        )
     return dict(_as_json(settings))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Collection
 from typing import Any
 
@@ -14,7 +13,7 @@ from transformers.trainer_utils import has_length
 from looptrainer._refusal import Refusal, nearest
 from looptrainer.launch import _schedule
 from looptrainer.launch._targets import SPECIAL, Signature, locate
-from looptrainer.launch._tree import REFERENCE, Tree, children, leaves, reference
+from looptrainer.launch._tree import REFERENCE, Tree, children, is_interpolated, leaves, reference
 from looptrainer.options import LoopOptions
 
 # In the order in which they are built. The model is last, as it takes longest to load.
@@ -50,11 +49,8 @@ _REPLACED = {
 def used_keys(written: Tree, resolved: Tree, own: Collection[str]) -> Tree:
     """Any other key at the top must serve an interpolation, and has done its work."""
     known = (*KEYS, *own)
-    interpolations = " ".join(value for _, value in leaves(written) if isinstance(value, str) and "${" in value)
     for key in resolved:
-        if key not in known and not re.search(
-            rf"(\$\{{|oc\.[\w.]+:)[\s.]*{re.escape(str(key))}\s*[.,\[}}]", interpolations
-        ):
+        if key not in known and not is_interpolated(key, written):
             hint = nearest(str(key), known) or f" The keys are {', '.join(known)}."
             raise Refusal(f"{key} is not a key of the config, and no interpolation uses it.{hint}")
     return {key: value for key, value in resolved.items() if key in known and value is not None}

@@ -19,6 +19,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         "overrides", nargs="*", metavar="KEY=VALUE", help="Hydra's: key=value changes, +key=value adds, ~key removes"
     )
     parser.add_argument("--resume", metavar="DIR", help="go on with the run in this folder")
+    parser.add_argument(
+        "--auto-resume", action="store_true", help="go on with the config's own run if it has begun, as after a requeue"
+    )
     parser.add_argument("--allow-changes", action="store_true", help="resume with overrides that change the result")
     parser.add_argument("--dump-config", action="store_true", help="check and print the resolved config; don't train")
 
@@ -37,20 +40,20 @@ def execute(program: str, kind: Callable[[], Any], options: argparse.Namespace) 
         if options.dump_config:
             sys.stdout.write(launcher.dump_config())
         else:
-            _train(program, launcher)
+            _train(program, launcher, options.auto_resume)
         return 0
 
     return exit_status(program, work)
 
 
-def _train(program: str, launcher: Any) -> None:
+def _train(program: str, launcher: Any, auto_resume: bool) -> None:
     from looptrainer._ranks import leave_group
 
     def how_to_go_on() -> str:
         return f"Go on with: {program} --resume {shlex.quote(str(launcher.output_dir))}"
 
     try:
-        trainer = launcher.run()
+        trainer = launcher.run(auto_resume=True) if auto_resume else launcher.run()  # A subclass's may take nothing.
     except KeyboardInterrupt:
         if (launcher.output_dir / "launch.json").exists():
             print(f"\n{how_to_go_on()}", file=sys.stderr)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import io
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -22,14 +24,16 @@ from hydra.plugins.config_source import ConfigLoadError, ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
+from omegaconf.resolvers import oc
 
 from looptrainer._decoding import opened
 from looptrainer._notices import Notices
 from looptrainer._refusal import Refusal, nearest
 from looptrainer._shadow import shadow
-from looptrainer.launch._tree import Tree, leaves
+from looptrainer.launch._tree import Tree, children, leaves, mapped
 
 Resolvers = Mapping[str, Callable[..., Any]]
+_ENV = re.compile(r"\boc\.env(?=\s*:)")
 
 
 class _Files(FileConfigSource):
@@ -104,17 +108,56 @@ def _registered(resolvers: Resolvers) -> Iterator[None]:
             OmegaConf.clear_resolver(name)
 
 
-def compose(path: Path, overrides: Sequence[str], resolvers: Resolvers) -> tuple[Tree, Tree]:
-    """The config as it was written, and resolved. `${built:...}` and `${plan:...}` are left for later."""
+def _environment_reads(written: Tree) -> dict[str, set[str]]:
+    """Resolve each value again and note the variables that it reads, whether directly or through other keys."""
+    noted: set[str] = set()
+    reads: dict[str, set[str]] = {}
+
+    def noting(name: str, *default: Any) -> Any:
+        noted.update({name} & os.environ.keys())
+        return oc.env(name, *default)
+
+    def visit(node: Any, config: Any, key: str) -> None:
+        for index, (name, child) in zip(
+            node if isinstance(node, dict) else range(len(node)), children(node, key), strict=True
+        ):
+            if isinstance(child, (dict, list)):
+                visit(child, config[index], name)
+            elif isinstance(child, str) and "${" in child:
+                noted.clear()
+                if OmegaConf.is_config(value := config[index]):
+                    OmegaConf.to_container(value, resolve=True)
+                reads[name] = set(noted)
+
+    traced = mapped(written, lambda _, value: _ENV.sub("looptrainer.env", value) if isinstance(value, str) else value)
+    if traced != written:
+        with _registered({"looptrainer.env": noting}):
+            visit(written, OmegaConf.create(traced), "")
+    return {key: names for key, names in reads.items() if names}
+
+
+@dataclass(frozen=True)
+class Composed:
+    """A config as it was written, and resolved. `${built:...}` and `${plan:...}` are left for later.
+
+    Attributes:
+        reads: The environment variables behind each dotted key that has any.
+    """
+
+    written: Tree
+    resolved: Tree
+    reads: dict[str, set[str]]
+
+
+def compose(path: Path, overrides: Sequence[str], resolvers: Resolvers) -> Composed:
     config = _composed(path, overrides)
     hydra, later = HydraConfig.instance(), {name: partial(_deferred, name) for name in ("built", "plan")}
     with shadow(hydra, "cfg", OmegaConf.masked_copy(config, ["hydra"])), _registered({**resolvers, **later}):
         with open_dict(config):
             del config["hydra"]
         try:
-            return _unresolved(config), cast(
-                "Tree", OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-            )
+            resolved = cast("Tree", OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+            return Composed(_unresolved(config), resolved, _environment_reads(_unresolved(config)))
         except OmegaConfBaseException as error:
             message = str(error).partition("\n")[0]
             if found := re.search(r"Interpolation key '([^']+)' not found", message):

@@ -17,12 +17,12 @@ import torch
 from transformers import TrainingArguments, set_seed
 
 from looptrainer import compat
-from looptrainer._checkpoint import catalog
 from looptrainer._checkpoint.lock import locked
+from looptrainer._notices import logger
 from looptrainer._ranks import Ranks
 from looptrainer._refusal import Refusal
 from looptrainer._with_loop import with_loop
-from looptrainer.launch import _checks, _command, _schedule, _wiring
+from looptrainer.launch import _checks, _command, _redaction, _schedule, _wiring
 from looptrainer.launch._setting import Folder, Setting, Stored
 from looptrainer.launch._targets import Signature, locate
 from looptrainer.launch._tree import as_yaml, escaped, leaves, mapped, reference
@@ -81,33 +81,49 @@ class Launcher:
         return self._setting.folder
 
     def dump_config(self) -> str:
-        """The resolved config as YAML, without secrets."""
-        return as_yaml(self._setting.storable()[0])
+        """The resolved config as YAML, without secrets and with values from the environment left as references."""
+        return as_yaml(self._setting.storable.config)
 
-    def run(self) -> LoopTrainer:
-        """Train or resume; then save the model, evaluate it if there is data for that, and return the trainer."""
+    def run(self, *, auto_resume: bool = False) -> LoopTrainer:
+        """Train or resume; then save the model, evaluate it if there is data for that, and return the trainer.
+
+        A run that has finished is not trained again: the trainer then has its saved model.
+
+        Args:
+            auto_resume: If `args.output_dir` has a run with this config, resume that, as a requeued job needs.
+        """
         setting = self._setting
         with setting.entered(), ExitStack() as stack:
             ranks = Ranks((args := self.built("args")).distributed_state)
             setting.agree_on_folder(ranks, args)
             first = args.process_index == 0
 
-            def claim() -> None:
+            def claim() -> list[int] | None:
                 stack.enter_context(locked(setting.folder))
-                setting.store(ranks.count)
+                if auto_resume:
+                    setting.resume_if_begun()
+                if (steps := setting.finished_steps()) is None:
+                    setting.store(ranks.count)
+                return steps
 
-            ranks.together(lambda: claim() if first else None)
+            finished = ranks.together(lambda: claim() if first else None)[0]
             parts = {name: self.built(name) for name in _checks.PARTS if name != "model"}
             _checks.check_built(setting.config, parts)
             for name, size in _checks.batch_sizes(parts).items():
                 setattr(args, name, size)
             trainer = self.build_trainer()
             self._wire(trainer)
-            resumes = ranks.collect(catalog.has_checkpoint(setting.folder))[0]
-            trainer.train(resume_from_checkpoint=resumes or None)
-            trainer.save_model()
-            ranks.together(lambda: setting.mark_finished() if first else None)
-            if trainer.eval_dataset is not None:
+            _redaction.redact_arguments(trainer.args, setting.storable.private)
+            _redaction.redact_model_files(trainer, setting.storable.private)
+            if finished is None:
+                trainer.train(resume_from_checkpoint="auto")
+                trainer.save_model()
+                steps = trainer.state.global_step, trainer.state.max_steps
+                ranks.together(lambda: setting.mark_finished(*steps) if first else None)
+            else:
+                self._load_finished(trainer, finished)
+            scored = finished is not None and ranks.collect((setting.folder / "eval_results.json").exists())[0]
+            if trainer.eval_dataset is not None and not scored:
                 trainer.save_metrics("eval", compat.evaluate(trainer, Run()), combined=False)
         return trainer
 
@@ -228,6 +244,13 @@ class Launcher:
 
     def _overrides(self, name: str) -> bool:
         return name not in vars(Launcher) or getattr(type(self), name) is not getattr(Launcher, name)
+
+    def _load_finished(self, trainer: LoopTrainer, steps: list[int]) -> None:
+        if compat.engine_loads_weights(trainer):
+            raise Refusal(f"The run in {self.output_dir} has finished, and its model is there. Nothing is left to do.")
+        logger.warning(f"The run in {self.output_dir} has finished, and is not trained again.")
+        trainer._load_from_checkpoint(str(self.output_dir))
+        trainer.state.global_step, trainer.state.max_steps = steps
 
     def _wire(self, trainer: LoopTrainer) -> None:
         _wiring.use_dataloaders(trainer, self.built("train_dataloader"), self.built("eval_dataloader"))

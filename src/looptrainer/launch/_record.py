@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import os
 import platform
 import re
+import zlib
+from collections.abc import Collection, Mapping
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from looptrainer._checkpoint import catalog, disk, records
+from looptrainer._checkpoint import catalog, disk, files, manifest, records
 from looptrainer._refusal import Refusal
-from looptrainer.launch._secrets import is_secret
+from looptrainer.launch._secrets import is_secret, is_secret_variable
 from looptrainer.launch._tree import Tree, as_yaml, leaves
 
-CONFIG, RECORD, FORMAT = "config.yaml", "launch.json", 1
+CONFIG, RECORD, FORMAT = "config.yaml", "launch.json", 2
 _KINDS = {"launcher": str, "working_dir": str, "config_dir": str, "processes": int, "versions": dict, "withheld": list}
 _MATTER = ("torch", "transformers", "accelerate", "datasets", "tokenizers", "peft", "trl", "numpy")
 # Not the evaluation's interval: starting a dataloader draws from the generator that dropout uses.
@@ -34,7 +37,29 @@ def read(folder: Path) -> dict[str, Any]:
     if not (folder / RECORD).is_file():
         above = f" Did you mean {folder.parent}?" * (folder.parent / RECORD).is_file()
         raise Refusal(f"{folder} is not the folder of a launched run: it has no {RECORD}.{above}")
-    return records.read(folder / RECORD, FORMAT, _KINDS)
+    record = records.read(folder / RECORD, FORMAT, _KINDS)
+    return _from_format_1(record, folder) if record["format"] == 1 else record
+
+
+def _from_format_1(record: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """That format has no steps, and calls a run finished that `max_seconds` has only paused."""
+    step = catalog.last_step(folder)
+    state = manifest.read_json(folder / f"checkpoint-{step}" / files.TRAINER_STATE) or {}
+    steps = [state.get("global_step", 0), state.get("max_steps", 0)]
+    paused = steps[0] < steps[1] and re.search(rb"max_seconds: (?!null)", (folder / CONFIG).read_bytes())
+    return {**record, "numbers": {}, "finished": steps if record.get("finished") and not paused else None}
+
+
+def number_digests(resolved: Tree, reads: Mapping[str, Collection[str]]) -> dict[str, int]:
+    """For each variable that gives numbers or switches only, 16 bits by which a resume notices another value.
+
+    Text gets none: it may be a secret, and may change without harm, as a token does.
+    """
+    values = dict(leaves(resolved))
+    matters = {name for key, names in reads.items() for name in names if not _HARMLESS.fullmatch(key)}
+    texts = {name for key, names in reads.items() for name in names if not isinstance(values.get(key), (int, float))}
+    secrets = {name for key, names in reads.items() for name in names if is_secret(key) or is_secret_variable(name)}
+    return {name: zlib.crc32(os.fsencode(os.environ[name])) >> 16 for name in sorted(matters - texts - secrets)}
 
 
 def require_free(folder: Path) -> None:

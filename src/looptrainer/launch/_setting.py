@@ -12,13 +12,13 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from looptrainer._checkpoint import catalog
 from looptrainer._notices import logger
 from looptrainer._ranks import Ranks
 from looptrainer._refusal import Refusal
 from looptrainer.launch import _checks, _record
 from looptrainer.launch._compose import Resolvers, compose
-from looptrainer.launch._secrets import without_secrets
-from looptrainer.launch._tree import Tree
+from looptrainer.launch._secrets import storable
 
 Folder = str | os.PathLike[str]
 
@@ -39,6 +39,7 @@ class Setting:
 
     Attributes:
         config: Resolved.
+        storable: The config as the run's folder gets it.
         folder: The run's.
     """
 
@@ -61,27 +62,56 @@ class Setting:
             "config_dir": str(path.parent),
         }
         if stored is not None:
-            self._record = _record.read(stored.folder)
-            if self._record["launcher"].rpartition(".")[2] != launcher.rpartition(".")[2]:
-                raise Refusal(f"This run was made by {self._record['launcher']}. Resume it with that class.")
+            self._take_record(stored.folder)
         with self.entered():
-            self._written, self._resolved = compose(path, overrides, resolvers)
-            self.config = _checks.used_keys(self._written, self._resolved, (*extra_keys, *own_stages))
+            composed = compose(path, overrides, resolvers)
+            self.config = _checks.used_keys(composed.written, composed.resolved, (*extra_keys, *own_stages))
+            self.storable = storable(composed.written, composed.resolved, self.config, composed.reads)
+            self._numbers = _record.number_digests(composed.resolved, composed.reads)
             _checks.check(self.config, own_stages)
             self.folder = stored.folder if stored else Path(self.config["args"]["output_dir"]).expanduser().absolute()
         if stored is not None:
-            self._compare(stored, overrides)
+            if _stored_config(stored)["args"]["output_dir"] != self.storable.config["args"]["output_dir"]:
+                raise Refusal("A run goes on in its own folder. For another args.output_dir, copy the folder first.")
+            self._compare(stored, with_config=bool(overrides))
 
-    def _compare(self, stored: Stored, overrides: Sequence[str]) -> None:
-        before: Any = OmegaConf.to_container(OmegaConf.load(os.fspath(stored)))
-        if before["args"]["output_dir"] != self.storable()[0]["args"]["output_dir"]:
-            raise Refusal("A run goes on in its own folder. For another args.output_dir, copy the folder first.")
-        self._changes = _record.changes(before, self.storable()[0], self._record["withheld"]) if overrides else []
+    def _take_record(self, folder: Path) -> None:
+        record = _record.read(folder)
+        if record["launcher"].rpartition(".")[2] != self._record["launcher"].rpartition(".")[2]:
+            raise Refusal(f"This run was made by {record['launcher']}. Resume it with that class.")
+        self._record, self._resumes = record, True
+
+    def _compare(self, stored: Stored, with_config: bool) -> None:
+        record = self._record
+        if with_config:
+            self._changes = _record.changes(_stored_config(stored), self.storable.config, record["withheld"])
+        then = record.get("numbers", {})
+        self._changes += [
+            f"${name} has another value" for name, now in self._numbers.items() if then.get(name, now) != now
+        ]
         if self._changes and not stored.allow_changes:
             raise Refusal(
-                f"These overrides would change the run's result: {'; '.join(self._changes)}. "
-                "Drop them, or add --allow-changes."
+                f"These would change the run's result: {'; '.join(self._changes)}. "
+                f"Undo them, or give --resume {stored.folder} --allow-changes."
             )
+
+    def resume_if_begun(self) -> None:
+        """Take the run in the config's own folder for this one, if there is any and it has the same config."""
+        if not self._resumes and (self.folder / _record.RECORD).exists():
+            places = {key: self._record[key] for key in ("working_dir", "config_dir")}
+            self._take_record(self.folder)
+            self._record |= places
+            self._compare(Stored(self.folder, allow_changes=False), with_config=True)
+
+    def finished_steps(self) -> list[int] | None:
+        """The run's steps and its planned steps, if it has ended and saved its model, and is not to go on."""
+        finished: list[int] | None = _record.read(self.folder).get("finished") if self._resumes else None
+        if finished and self._changes and not catalog.has_checkpoint(self.folder):
+            raise Refusal(
+                f"The run in {self.folder} has finished and has no checkpoint, so it would be trained again from the "
+                "start, over its model. Launch a new run with another args.output_dir."
+            )
+        return None if self._changes else finished
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -96,17 +126,13 @@ class Setting:
             os.chdir(here)
             sys.path[:] = [each for each in sys.path if each not in added]
 
-    def storable(self) -> tuple[Tree, list[str]]:
-        """The config without secrets, and the keys that have lost one."""
-        return without_secrets(self._written, self._resolved, self.config)
-
     def agree_on_folder(self, ranks: Ranks, args: Any) -> None:
         """A name made from the time may differ between processes."""
         self.folder = ranks.collect(self.folder)[0]
         args.output_dir = str(self.folder)
 
     def store(self, processes: int) -> None:
-        record, (config, withheld) = dict(self._record), self.storable()
+        record, config, withheld = dict(self._record), self.storable.config, self.storable.withheld
         if not self._resumes:
             _record.require_free(self.folder)
             record |= {"processes": processes, "versions": _record.versions(), "withheld": withheld, "changes": []}
@@ -118,8 +144,15 @@ class Setting:
             if blank := [key for key in record["withheld"] if key not in withheld]:
                 logger.warning(f"Secrets are not stored. If {', '.join(blank)} is needed, give it as an override.")
             record["changes"] = [*record.get("changes", []), *self._changes]
-        self._record, self._resumes = record, True
-        _record.write(self.folder, config, record)
+        self._record, self._resumes = record | {"numbers": self._numbers, "finished": None}, True
+        self._changes = []
+        _record.write(self.folder, config, self._record)
 
-    def mark_finished(self) -> None:
-        _record.write(self.folder, None, {**self._record, "finished": True})
+    def mark_finished(self, step: int, max_steps: int) -> None:
+        """Unless the run has stopped short of its end with a checkpoint to go on from."""
+        if step >= max_steps or catalog.last_step(self.folder) != step:
+            _record.write(self.folder, None, {**self._record, "finished": [step, max_steps]})
+
+
+def _stored_config(stored: Stored) -> Any:
+    return OmegaConf.to_container(OmegaConf.load(os.fspath(stored)))

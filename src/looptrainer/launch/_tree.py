@@ -37,6 +37,12 @@ def reference(value: Any) -> re.Match[str] | None:
     return REFERENCE.fullmatch(value) if isinstance(value, str) else None
 
 
+def is_interpolated(key: Any, written: Tree) -> bool:
+    """Whether any value of `written` refers to this key at the top of the config."""
+    pattern = re.compile(rf"(\$\{{|oc\.[\w.]+:)[\s.]*{re.escape(str(key))}\s*[.,\[}}]")
+    return any(isinstance(value, str) and pattern.search(value) for _, value in leaves(written))
+
+
 def escaped(value: Any) -> Any:
     """So that resolved text stays text when OmegaConf reads it again."""
     if not isinstance(value, str) or reference(value):

@@ -1,0 +1,86 @@
+"""A PEFT adapter's files. They also carry the base model's changed tensors, which PEFT loads like any other."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from looptrainer import compat
+from looptrainer._checkpoint import disk, files, weights
+from looptrainer._checkpoint.weights import Tensors
+
+_PREFIX = "base_model.model."
+
+
+def weights_file(folder: Path) -> Path | None:
+    return next((folder / name for name in files.ADAPTER_FILES if (folder / name).is_file()), None)
+
+
+def find(model: Any, folder: Path) -> dict[str, Path]:
+    """Each adapter's weights file, by the adapter's name. PEFT gives all but the default one a subfolder."""
+    found = {}
+    for home in (folder, *sorted(path for path in folder.iterdir() if path.is_dir())):
+        if path := weights_file(home):
+            at_top = "default" if "default" in model.peft_config else compat.active_adapter(model)
+            found[at_top if home == folder else home.name] = path
+    return found
+
+
+def _prefix(model: Any) -> str:
+    """transformers writes its own adapters under the names that they would have in a `PeftModel`."""
+    return "" if compat.saves_adapter(model) else _PREFIX
+
+
+def read(model: Any, adapter: str, path: Path) -> tuple[Tensors, Tensors]:
+    """The adapter's own tensors, checked against the model's; and the others, under the model's names."""
+    saved = {
+        name.replace("_orig_mod.", "").removeprefix(_prefix(model)): value
+        for name, value in weights.read_file(path).items()
+    }
+    expected, state = compat.adapter_state(model, adapter), model.state_dict()
+    own = {name: saved.pop(name) for name in expected if name in saved}
+    misshapen = [name for name in own if own[name].shape != expected[name].shape]
+    if error := weights.misfit_error(path, missing=expected.keys() - own.keys(), misshapen=misshapen):
+        raise error
+    if saved.keys() - state.keys():
+        # With the embeddings PEFT saves second copies of an adapter's tensors, under names that it never loads.
+        copies = compat.adapter_state(model, adapter, with_embeddings=True).keys() - state.keys()
+        saved = {name: value for name, value in saved.items() if name not in copies}
+    # PEFT counts trained biases as the adapter's, under the names that the model has for them.
+    return own, saved | {name: value for name, value in own.items() if name in state}
+
+
+def require_storable(model: Any, changed: Mapping[str, torch.Tensor]) -> None:
+    merged = compat.merged_layers(model)
+    if name := next((name for name in changed if name.startswith(merged)), None):
+        raise RuntimeError(f"{name} has changed in training and has the adapter merged into it. Unmerge it to save.")
+    parameters = dict(model.named_parameters())
+    if name := next((name for name in changed if compat.is_quantised_weight(parameters.get(name))), None):
+        raise RuntimeError(
+            f"The quantised {name} has changed in training, and an adapter's file can't hold it. "
+            "Leave quantised weights as they are, or load the base model without quantisation."
+        )
+
+
+def add_base_tensors(model: Any, folder: Path, changed: Mapping[str, torch.Tensor]) -> None:
+    """Make the adapters in `folder` fit the base model that training began with."""
+    for path in find(model, folder).values():
+        saved = weights.read_file(path)
+        present = {weights.storage_identity(each) for name, each in changed.items() if _prefix(model) + name in saved}
+        lacking = {weights.storage_identity(each): (name, each) for name, each in reversed(list(changed.items()))}
+        new = {
+            _prefix(model) + name: tensor.detach().to("cpu", copy=True).contiguous()
+            for identity, (name, tensor) in lacking.items()
+            if identity not in present
+        }
+        if new:
+            partial = path.with_name(f".{path.name}.partial")
+            if path.suffix == ".safetensors":
+                save_file(saved | new, partial, metadata={"format": "pt"})
+            else:
+                torch.save(saved | new, partial)
+            disk.replace(partial, path)

@@ -1,0 +1,184 @@
+"""The model as it was before training, as far as saving and loading need to know it.
+
+An adapter's checkpoint leaves out the base model, and `save_trainable_only` the frozen weights. That is only right
+for tensors that are still what a newly built model has, so their checksums are taken before the first update.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import psutil
+import torch
+
+from looptrainer import compat
+from looptrainer._checkpoint import tensors
+
+# By model and not by trainer, since a second trainer may go on with weights that the first has moved.
+_BY_MODEL: WeakKeyDictionary[torch.nn.Module, Baseline] = WeakKeyDictionary()
+_SHARE_OF_FREE_MEMORY = 0.25
+_SMALL_BUFFER = 2**20  # Larger ones hold quantised weights, masks or tables of positions.
+
+
+def _parameters_and_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {**dict(model.named_buffers()), **dict(model.named_parameters())}
+
+
+class Baseline:
+    """Of one model. Names are those of its `state_dict`.
+
+    Attributes:
+        skips_frozen: Checkpoints leave out frozen weights, although the model has no adapter.
+    """
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.skips_frozen = False
+        self._ignores_frozen = False
+        self._checksums: dict[str, tuple[torch.dtype, int | None]] = {}
+        self._changed: set[str] = set()
+        self._always_trained: set[str] = set()
+        self._originals: dict[str, torch.Tensor] = {}
+        self._shards: dict[str, torch.Tensor] | None = None
+        self._buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+        self._not_finite = tensors.not_finite(_parameters_and_buffers(model))
+
+    @staticmethod
+    def find(model: torch.nn.Module | None) -> Baseline | None:
+        return None if model is None else _BY_MODEL.get(compat.uncompiled(model))
+
+    def attach(self, model: torch.nn.Module) -> None:
+        _BY_MODEL[compat.uncompiled(model)] = self
+
+    @classmethod
+    def take(cls, trainer: Any) -> Baseline:
+        """Before a checkpoint is loaded or an update is made. What is known of the model already stands."""
+        model = compat.uncompiled(trainer.model)
+        baseline = cls.find(model) or cls(model)
+        baseline.attach(model)
+        baseline.skips_frozen = trainer.loop_options.save_trainable_only and not compat.has_adapter(model)
+        baseline._ignores_frozen = compat.rounds_base_weights(trainer)
+        if compat.shards_weights(trainer) and baseline._shards is None:
+            # These are views, so they stay this process's shards while the whole weights come and go.
+            frozen = {name: each for name, each in model.named_parameters() if not each.requires_grad}
+            baseline._shards = {name: compat.local_shard(each) for name, each in frozen.items()}
+        new = {name: each for name, each in baseline._omissible(model).items() if not baseline._knows(name)}
+        baseline._always_trained |= {_key(name) for name, each in new.items() if _is_trained(name, each)}
+        baseline._changed |= baseline._always_trained
+        baseline._note(new)
+        return baseline
+
+    @contextmanager
+    def around_set_up(self, model: torch.nn.Module) -> Iterator[None]:
+        """DDP gives every process the first one's weights, and DeepSpeed casts them. A new run does that too."""
+        changed = self.changed(model)
+        yield
+        self._note({name: each for name, each in self._omissible(model).items() if name not in changed})
+        self._originals = {key: each for key, each in self._originals.items() if key in self._changed}
+
+    # Tensors that have changed
+
+    def _omissible(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
+        """The tensors that the weights' file may lack."""
+        if self._shards is not None:
+            return self._shards if compat.has_adapter(model) else {}
+        if compat.has_adapter(model):
+            names: Collection[str] = compat.names_outside_adapters(model)
+        elif self.skips_frozen:
+            names = [*dict(model.named_parameters(remove_duplicate=False)), *compat.never_saved(model)]
+        else:
+            names = compat.never_saved(model)
+        state = model.state_dict(keep_vars=True) if names else {}
+        return {name: state[name] for name in names if torch.is_tensor(state.get(name))}
+
+    def _knows(self, name: str) -> bool:
+        return _key(name) in self._checksums
+
+    def _note(self, found: Mapping[str, torch.Tensor]) -> None:
+        sums = tensors.checksums(found)
+        self._checksums |= {_key(name): (tensor.dtype, sums.get(name)) for name, tensor in found.items()}
+
+    def moved(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
+        """Those that the weights' file may lack, and that differ now from what they were."""
+        omissible = self._omissible(model)
+        # A cast is no training, and the next model is cast again by whatever cast this one.
+        self._note({name: each for name, each in omissible.items() if self._was_cast(name, each)})
+        merged = compat.merged_layers(model)
+        watched = {
+            name: tensor
+            for name, tensor in omissible.items()
+            if not name.startswith(merged)
+            and not (self._ignores_frozen and isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad)
+        }
+        sums, before = tensors.checksums(watched), self._checksums
+        return {name: each for name, each in watched.items() if before.get(_key(name)) != (each.dtype, sums.get(name))}
+
+    def changed(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
+        """Those that the weights' file may lack, and that are trained or have ever been seen to differ."""
+        omissible = self._omissible(model)
+        self._changed |= {_key(name) for name, each in omissible.items() if _is_trained(name, each)}
+        self._changed |= set(map(_key, self.moved(model)))
+        return {name: tensor for name, tensor in omissible.items() if _key(name) in self._changed}
+
+    def was_always_trained(self, name: str) -> bool:
+        return _key(name) in self._always_trained
+
+    def shards(self) -> dict[str, torch.Tensor]:
+        return self._shards or {}
+
+    def _was_cast(self, name: str, tensor: torch.Tensor) -> bool:
+        return self._knows(name) and self._checksums[_key(name)][0] != tensor.dtype
+
+    def unchanged_parameters(self, model: torch.nn.Module, changed: Collection[str]) -> dict[str, torch.Tensor]:
+        """What a file of trained weights leaves out, given what `changed` has just returned."""
+        omissible = self._omissible(model).items()
+        return {name: each for name, each in omissible if name not in changed and isinstance(each, torch.nn.Parameter)}
+
+    # Going back to an earlier checkpoint
+
+    def keep_originals(self, model: torch.nn.Module, parameters: bool, processes: int) -> None:
+        """Copy unchanged buffers, and `parameters` too, to main memory if they fit, in case that they change.
+
+        The best checkpoint may be from before that, and then only this copy has their values.
+        """
+        wanted = {
+            _key(name): each
+            for name, each in self._omissible(model).items()
+            if _key(name) not in self._changed and _key(name) not in self._originals and not each.is_meta
+            if (parameters and each.is_floating_point()) or (name in self._buffers and each.numel() <= _SMALL_BUFFER)
+        }
+        size = sum(each.numel() * each.element_size() for each in wanted.values())
+        if size * processes <= psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY:
+            self._originals |= {key: each.detach().to("cpu", copy=True) for key, each in wanted.items()}
+
+    def drop_originals(self) -> None:
+        self._originals = {}
+
+    def original(self, name: str) -> torch.Tensor | None:
+        return self._originals.get(_key(name))
+
+    def is_late_buffer(self, name: str) -> bool:
+        """Whether a buffer was made by training, so that an early checkpoint is right to lack it."""
+        return name not in self._buffers
+
+    # Tensors that are not finite
+
+    def first_not_finite(self, model: torch.nn.Module) -> str | None:
+        """A mask may hold -inf from the start, and a buffer may come to hold inf as a bound."""
+        parameters = dict(model.named_parameters())
+        for name, kind in tensors.not_finite(_parameters_and_buffers(model)).items():
+            if kind != self._not_finite.get(name) and (kind == "NaN" or name in parameters):
+                return name
+        return None
+
+
+def _key(name: str) -> str:
+    """A weight stays the same one when an adapter is put round its layer."""
+    return name.replace(".base_layer.", ".")
+
+
+def _is_trained(name: str, tensor: torch.Tensor) -> bool:
+    """Early releases of PEFT leave `requires_grad` on in the module that a trained copy stands in for."""
+    return tensor.requires_grad and ".original_module." not in name

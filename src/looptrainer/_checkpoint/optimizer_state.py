@@ -1,0 +1,79 @@
+"""An optimizer or a schedule that the run has rebuilt or extended, and that Trainer's set-up would not make again."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from looptrainer import compat
+
+Layout = dict[str, Any]
+
+
+def _groups(trainer: Any) -> list[list[str | list[int]]]:
+    """Each parameter by its name, or by its shape if it is outside the model."""
+    names = {id(parameter): name for name, parameter in compat.uncompiled(trainer.model).named_parameters()}
+    return [[names.get(id(p), list(p.shape)) for p in group["params"]] for group in trainer.optimizer.param_groups]
+
+
+def _sizes(trainer: Any) -> list[int]:
+    return [len(group["params"]) for group in trainer.optimizer.param_groups]
+
+
+class OptimizerTracker:
+    """Construct it when Trainer's set-up is done. It keeps no optimizer alive, as their state is large."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._first_optimizer = weakref.ref(compat.bare_optimizer(trainer.optimizer))
+        self._first_scheduler = weakref.ref(trainer.lr_scheduler)
+        self._first_sizes = _sizes(trainer)
+        self._first_trained = self._trained()
+        self._rebuilt_before = False
+
+    def _trained(self) -> dict[str, bool]:
+        return {name: p.requires_grad for name, p in compat.uncompiled(self._trainer.model).named_parameters()}
+
+    def _replaced(self) -> dict[str, bool]:
+        return {
+            "optimizer": compat.bare_optimizer(self._trainer.optimizer) is not self._first_optimizer(),
+            "schedule": self._trainer.lr_scheduler is not self._first_scheduler(),
+        }
+
+    def _layout(self) -> Layout:
+        trainer = self._trainer
+        kinds = [type(compat.bare_optimizer(trainer.optimizer)).__name__, type(trainer.lr_scheduler).__name__]
+        return {"replaced": self._replaced(), "classes": kinds, "groups": _groups(trainer)}
+
+    def layout(self) -> Layout | None:
+        """For a checkpoint. `None` while both are as the set-up made them."""
+        rebuilt = self._rebuilt_before or any(self._replaced().values()) or _sizes(self._trainer) != self._first_sizes
+        return self._layout() if rebuilt else None
+
+    def require_rebuilt(self, saved: Layout, source: str) -> None:
+        """After `init_state`, and before the saved state is loaded."""
+        own = self._layout()
+        if missed := [name for name, replaced in saved["replaced"].items() if replaced and not own["replaced"][name]]:
+            difference = f"replaced its {' and its '.join(missed)}"
+        elif own["classes"] != saved["classes"]:
+            difference = f"changed to {' with '.join(saved['classes'])} (here: {' with '.join(own['classes'])})"
+        elif own["groups"] != saved["groups"]:
+            sizes = [list(map(len, layout["groups"])) for layout in (saved, own)]
+            difference = f"changed its optimizer's parameters (groups of {sizes[0]}; here of {sizes[1]})"
+        else:
+            self._rebuilt_before = True
+            return
+        raise ValueError(
+            f"{source} can't be resumed as it is: that run had {difference}. Do the same in an override of "
+            "init_state, after super().init_state(run), going by self.state.global_step. The saved state is then "
+            "loaded into what you have built."
+        )
+
+    def switched_parameters(self) -> dict[str, bool]:
+        """The `requires_grad` of those that the run has frozen or unfrozen."""
+        return {name: now for name, now in self._trained().items() if now != self._first_trained.get(name, now)}
+
+    def switch_parameters(self, saved: dict[str, bool]) -> None:
+        for name, parameter in compat.uncompiled(self._trainer.model).named_parameters():
+            if name in saved:
+                parameter.requires_grad_(saved[name])

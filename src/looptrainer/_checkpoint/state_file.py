@@ -1,0 +1,28 @@
+"""looptrainer's own file in a checkpoint. Each process has one, with the sections that docs/checkpoints.md lists."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from looptrainer._checkpoint import codec, manifest
+
+
+def path_of(folder: str | Path, rank: int) -> Path:
+    return Path(folder, f"looptrainer_state_{rank}.safetensors" if rank else "looptrainer_state.safetensors")
+
+
+def read(checkpoint: str | Path, section: str, rank: int, device: torch.device | None = None) -> Any:
+    """From this process's file. A process that the saving run didn't have takes the main one's."""
+    if manifest.is_stale(Path(checkpoint)):
+        return None
+    paths = [path_of(checkpoint, rank), path_of(checkpoint, 0)]
+    return next((codec.read(path, section, device or torch.device("cpu")) for path in paths if path.exists()), None)
+
+
+def write(folder: Path, rank: int, sections: Mapping[str, Any]) -> None:
+    if filled := {name: value for name, value in sections.items() if value}:
+        codec.write(path_of(folder, rank), filled)
