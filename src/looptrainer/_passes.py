@@ -158,7 +158,7 @@ class Passes:
         return scaled.detach()
 
     def average_gradients(self) -> None:
-        """Finish what DDP leaves undone: it averages once per forward pass, and only what was trained when it was built."""
+        """Finish what DDP leaves undone: it averages once per forward pass, and only what it was built with."""
         if isinstance(compat.uncompiled(self._run.model), DistributedDataParallel):
             unfrozen = [parameter for parameter in self._unknown_to_ddp if parameter.requires_grad]
             parameters = list(self._run.model.parameters()) if self._unaveraged else unfrozen

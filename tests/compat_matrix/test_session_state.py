@@ -1,5 +1,6 @@
 """Saving, loading and exporting a `TrainingSession`."""
 
+import errno
 import os
 import pickle
 import tempfile
@@ -138,7 +139,7 @@ def test_another_set_up_is_refused_with_the_keys_that_differ():
     ("change", "words"),
     [
         (lambda header: header["identity"].update(device='"cuda"'), 'device: saved "cuda", here "cpu"'),
-        (lambda header: header.update(format=2), "format 2"),
+        (lambda header: header.update(format=99), "format 99"),
         (None, "damaged"),
     ],
 )
@@ -158,7 +159,7 @@ def test_a_failed_save_keeps_the_earlier_state_and_the_session():
     session = fed(opened(CASE), [ROWS])
     session.save_state("state")
     fed(session, [ROWS])
-    with mock.patch("os.fsync", side_effect=OSError("No space left")), pytest.raises(OSError, match="No space"):
+    with mock.patch("os.fsync", side_effect=OSError(errno.ENOSPC, "")), pytest.raises(OSError, match="No space"):
         session.save_state("state")
     assert os.listdir("state") == [FILE]
     again = opened(CASE)

@@ -66,6 +66,15 @@ def test_a_stopped_job_resumes_exactly(model, step):
     assert min(first.eta, first.eval_loss) > 0
 
 
+def test_a_job_on_a_mixture_of_experts_resumes_exactly():
+    model = jobs.save_language_model("experts", "mixtral", num_local_experts=3, num_key_value_heads=2)
+    settings = {"method": "full", "max_steps": 4}
+    finished(config(model, output_dir="whole", **settings))
+    finished(config(model, **settings), stop_at(2))
+    finished(config(model, **settings))
+    assert same_weights("out", "whole")
+
+
 def test_the_eta_after_a_resume_goes_by_the_steps_of_this_run(model, monkeypatch):
     now = [0.0]
     monkeypatch.setattr("looptrainer.finetune._watch.time", type("Clock", (), {"monotonic": lambda: now[0]}))

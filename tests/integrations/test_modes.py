@@ -24,6 +24,7 @@ from tests.harness.modes import MODES, ModeCase, assert_really, whole_weights
 from tests.harness.oracle import ACROSS, error, in_order, plain_loop
 from tests.harness.ranks import on_two_ranks
 from tests.harness.runs import given, history, scored, steps_saved
+from tests.harness.tasks import with_lora
 
 ZERO = [mode for mode in MODES if mode.startswith("ZeRO")]
 SHARDED = [mode for mode in MODES if mode != "DDP"]
@@ -279,3 +280,29 @@ def test_what_needs_whole_rows_is_refused_when_processes_share_them(kind):
 
     with pytest.raises(ValueError, match="compute_gradients, which can't work with context or sequence"):
         ModeCase(drive=drive).train(Sam)
+
+
+class MovesTheBase(TrainerCallback):
+    """Changes this process's part of the frozen embeddings, once."""
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if state.global_step == 1:
+            weight = model.get_input_embeddings().weight
+            own = weight.ds_tensor if hasattr(weight, "ds_tensor") else weight.data
+            (own.to_local() if hasattr(own, "to_local") else own).mul_(1.5)
+
+
+@pytest.mark.parametrize("mode", ["FSDP 2, full", "ZeRO 1", "ZeRO 3"])
+def test_frozen_weights_that_have_moved_under_an_adapter_are_resumed(mode):
+    case = ModeCase(mode=mode, wrap=with_lora, dropout=0.0).but(**SAVING | {"save_total_limit": None}, max_steps=3)
+    moving = given(case, callbacks=lambda: [MovesTheBase()])
+
+    def losses(case, checkpoint=None):
+        trainer = case.but(drive=lambda trainer: trainer.train(checkpoint)).train(LoopTrainer)
+        return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+    def work(rank):
+        still, whole = losses(case.but(output_dir="still")), losses(moving)
+        assert losses(moving.but(output_dir="again"), "out/checkpoint-2") == whole != still
+
+    on_two_ranks(work)

@@ -136,9 +136,14 @@ def _check_nested(nodes: list[tuple[str, Any]]) -> None:
         _check_nested(children(node, key))
 
 
+def spell_strategies(config: Tree) -> None:
+    """YAML reads `save_strategy: no` as false."""
+    if isinstance(args := config.get("args"), dict):
+        args.update({name: "no" for name, value in args.items() if value is False and str(name).endswith("_strategy")})
+
+
 def _check_settings(config: Tree) -> None:
     args, trainer = config.setdefault("args", {}), config.get("trainer", {})
-    args.update({name: "no" for name, value in args.items() if value is False and str(name).endswith("_strategy")})
     Signature(arguments_class(config)).check(args, "args", partial=True)
     if not isinstance(args.get("output_dir"), str) or reference(args["output_dir"]) or not args["output_dir"]:
         raise Refusal("The config has no args.output_dir. Name a folder for the run.")

@@ -65,6 +65,7 @@ class Setting:
             self._take_record(stored.folder)
         with self.entered():
             composed = compose(path, overrides, resolvers)
+            _checks.spell_strategies(composed.resolved)
             self.config = _checks.used_keys(composed.written, composed.resolved, (*extra_keys, *own_stages))
             self.storable = storable(composed.written, composed.resolved, self.config, composed.reads)
             self._numbers = _record.number_digests(composed.resolved, composed.reads)

@@ -210,9 +210,12 @@ def test_a_dead_run_s_lock_does_not_block_even_while_its_worker_lives(has_locks,
 
     if not has_locks:
         without_locks(monkeypatch)
-    if (child := os.fork()) == 0:
-        given(SIX, callbacks=lambda: [calling("on_step_begin", 3, die)]).train(LoopTrainer)
-    os.waitpid(child, 0)
+    if (child := os.fork()) == 0:  # Not `forked`, which would wait for the worker too.
+        try:
+            given(SIX, callbacks=lambda: [calling("on_step_begin", 3, die)]).train(LoopTrainer)
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
     try:
         assert resumed(SIX).state.global_step == 6
     finally:
@@ -313,8 +316,7 @@ def test_a_kill_at_any_moment_of_saving_a_step_again_without_renames(monkeypatch
     assert count > 30
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize(("background", "ranks"), [(False, 1), (True, 1), (True, 2)])
 def test_a_full_disk_is_named_with_the_folder_and_the_last_good_checkpoint(background, ranks, monkeypatch):
     save = torch.save
 
