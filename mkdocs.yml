@@ -42,6 +42,9 @@ nav:
       - api.md
       - differences.md
       - compatibility.md
+      - formats.md
+      - benchmarks.md
+      - CHANGELOG.md
   - The project:
       - CONTRIBUTING.md
       - development.md

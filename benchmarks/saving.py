@@ -5,12 +5,14 @@ import os
 import statistics
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 from _contest import contest, peak_memory
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from looptrainer import LoopOptions, LoopTrainer
+from looptrainer._checkpoint.manifest import checksum
 
 WARM_UP, EVERY, SAVES = 3, 5, 3
 # SmolLM2-135M's shape. The weights are random, as their values don't change what a save costs.
@@ -24,7 +26,7 @@ SHAPE = LlamaConfig(
     tie_word_embeddings=True,
 )
 CONTENDERS = {
-    "stock": (Trainer, {}),
+    "Trainer": (Trainer, {}),
     "LoopTrainer": (LoopTrainer, {}),
     "background_save": (LoopTrainer, {"loop_options": LoopOptions(background_save=True)}),
 }
@@ -62,12 +64,17 @@ def measure(name):
             disable_tqdm=True,
         )
         kind(model=LlamaForCausalLM(SHAPE), args=args, train_dataset=rows, callbacks=[clock], **more).train()
+        started = time.perf_counter()
+        for path in Path(folder).glob("checkpoint-*/*"):  # One checkpoint is left. Trainer itself takes no checksums.
+            checksum(path)
+        checksums = time.perf_counter() - started
     first = WARM_UP + EVERY - 1
     step = statistics.median(end - start for start, end in itertools.pairwise(clock.ends[WARM_UP - 1 : first + 1]))
     waits = [begin - end for end, begin in zip(clock.ends[first:], clock.begins[first + 1 :], strict=False)]
     return {
         "stall per save, s": sum(waits) / SAVES,
         "with slower steps, s": (clock.ends[-1] - clock.ends[first]) / SAVES - EVERY * step,
+        "checksums alone, s": checksums,
         "peak memory, GB": peak_memory(),
     }
 

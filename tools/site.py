@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def on_files(files, config):
-    outside = [ROOT / "CONTRIBUTING.md", ROOT / "LICENSE", ROOT / "tests" / "public_api.txt"]
+    outside = [ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", ROOT / "LICENSE", ROOT / "tests" / "public_api.txt"]
     outside += [path for path in (ROOT / "examples").rglob("*") if path.suffix in (".py", ".yaml")]
     for name, path in {"index.md": ROOT / "README.md", **{p.relative_to(ROOT).as_posix(): p for p in outside}}.items():
         files.append(File.generated(config, name, abs_src_path=str(path)))

@@ -21,7 +21,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from looptrainer._checkpoint import catalog, disk, files, manifest
+from looptrainer._checkpoint import catalog, disk, files, manifest, validation
 from looptrainer._checkpoint.background import in_a_thread
 from looptrainer._checkpoint.catalog import Entry
 from looptrainer._checkpoint.files import MANIFEST
@@ -115,6 +115,8 @@ class RunFolder:
             self._write_manifest(final, pending)
 
     def _write_manifest(self, folder: Path, pending: Manifest) -> None:
+        if name := validation.cut_off_file(folder):
+            raise disk.full_disk_error(folder, f"{name} was cut off.")
         syncing = in_a_thread(partial(disk.sync_tree, folder))  # The checksums are taken while the disk works.
         try:
             listing = pending.listing(folder)

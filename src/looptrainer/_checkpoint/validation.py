@@ -29,6 +29,13 @@ def fault_in_weights(folder: Path) -> str | None:
     return _fault(folder, files.is_weights, lambda name: files.is_weights(name) or files.is_our_state(name))
 
 
+def cut_off_file(folder: Path) -> str | None:
+    """For a save. Older releases of torch say nothing when the disk fills up during a file's last write."""
+    names = (name for name in disk.files_in(folder) if files.is_training_state(name))
+    by_torch = (name for name in names if name.endswith((".pt", ".pth", ".bin")))
+    return next((name for name in by_torch if not _well_formed(folder / name)), None)
+
+
 def _fault(folder: Path, needed: Callable[[str], bool], checked: Callable[[str], bool]) -> str | None:
     found = manifest.read(folder)
     if found is None:

@@ -321,8 +321,10 @@ def test_a_full_disk_is_named_with_the_folder_and_the_last_good_checkpoint(backg
     save = torch.save
 
     def onto_a_full_disk(state, path, *args, **kwargs):
-        is_large = isinstance(state, dict) and "param_groups" in state
-        save(state, "/dev/full" if is_large and "checkpoint-4" in str(path) else path, *args, **kwargs)
+        save(state, path, *args, **kwargs)
+        if isinstance(state, dict) and "param_groups" in state and "checkpoint-4" in str(path):
+            os.truncate(path, 100)
+            save(state, "/dev/full")  # which raises on some releases of torch only
 
     def work(rank):
         with pytest.raises(OSError, match=r"No space left .* out\. Step 4 .* checkpoint is out/checkpoint-2") as caught:
