@@ -14,7 +14,7 @@ from looptrainer._ranks import Ranks
 from looptrainer._reports import Reports
 from looptrainer._signals import Signals
 
-_GO_ON = "Go on with train(resume_from_checkpoint=True)."
+_GO_ON = "Resume the run to go on from there."
 
 
 class Boundary:

@@ -189,3 +189,15 @@ def test_a_piece_without_labels():
 def test_one_row_may_be_too_much():
     with pytest.raises(RuntimeError, match="Memory ran out at step 1, even one row at a time"):
         sgd_case("plain", wrap=running_out(lambda rows, batches: True)).train(Splitting)
+
+
+def test_a_parameter_frozen_before_a_retry_is_frozen_in_later_checkpoints():
+    class Freezes(LoopTrainer):
+        def run_step(self, run, window):
+            if self.state.global_step == 1:
+                next(self.model.parameters()).requires_grad_(False)
+            super().run_step(run, window)
+
+    auto([], lambda rows, done: rows == 8 and done >= 3, max_steps=6).train(Freezes)
+    later = resumed(auto([], lambda rows, done: False, max_steps=6), "out/checkpoint-4", base=Freezes)
+    assert not next(later.model.parameters()).requires_grad

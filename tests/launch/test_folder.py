@@ -175,7 +175,7 @@ def test_a_stored_folder_goes_on(name):
 
 def as_format_1(finished):
     record = json.loads(Path("out/launch.json").read_text())
-    del record["numbers"]
+    del record["environment"]
     Path("out/launch.json").write_text(json.dumps({**record, "format": 1, "finished": finished}))
 
 
@@ -216,3 +216,9 @@ def test_a_requeued_command_starts_or_goes_on(monkeypatch):
         status, out, _ = command("config.yaml", "--auto-resume")
         assert (status, "Trained for 9 of 9 steps" in out) == (0, True)
     torch.testing.assert_close(configs.saved_weights("out"), dict(whole.model.state_dict()), atol=0, rtol=0)
+
+
+def test_auto_resume_replaces_a_launch_that_saved_nothing():
+    crashed(write(), 1)
+    status, out, _ = command("config.yaml", "args.learning_rate=0.05", "--auto-resume")
+    assert (status, "Trained for 9 of 9 steps" in out) == (0, True)

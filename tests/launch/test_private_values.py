@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import pickle
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -74,6 +75,20 @@ def test_a_number_is_read_again_and_must_be_the_same(monkeypatch):
     assert torch.equal(flat(resumed("out").model), flat(whole.model))
 
 
+def test_a_changed_text_is_refused_unless_it_may_be_a_secret(monkeypatch):
+    monkeypatch.setenv("SCHEDULE", "cosine")
+    crashed(write(args={"lr_scheduler_type": "${oc.env:SCHEDULE}"}, model=part("model", pw="${oc.env:DB_PASS}")), 3)
+    monkeypatch.setenv("DB_PASS", "made-up-again")
+    monkeypatch.setenv("SCHEDULE", "constant")
+    assert "result: $SCHEDULE has another value." in refusal("--resume", "out")
+
+
+def test_a_typed_text_that_happens_to_hold_a_variable_s_value_stays(monkeypatch):
+    monkeypatch.setenv("JOB", "finetune")
+    config = dumped(write(args={"run_name": "${oc.env:JOB}"}, model=part("model", rows="data/finetune.jsonl")))
+    assert config["model"]["rows"] == "data/finetune.jsonl"
+
+
 def test_a_default_is_no_value_from_the_environment():
     assert dumped(write(args={"run_name": "${oc.env:NOT_SET,first}"}))["args"]["run_name"] == "first"
 
@@ -99,3 +114,6 @@ def test_the_model_s_and_the_tokenizer_s_files(monkeypatch):
     assert leaks() == []
     with pytest.raises(ValueError, match=r"model's login .* would be saved in its config\.json"):
         launched("config.yaml", "+model.login=${oc.env:DB_PASS}", "args.output_dir=other")
+    with suppress(ValueError):  # From 5.0 the tokenizer makes it a special token, and the launch is refused.
+        launched("config.yaml", "+tokenizer.my_token=${oc.env:DB_PASS}", "args.output_dir=out/third")
+    assert leaks() == []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from looptrainer._checkpoint import disk, files, weights
 from looptrainer._checkpoint.weights import Tensors
 
 _PREFIX = "base_model.model."
+# It is put into the config's `auto_mapping`, the one field that PEFT keeps on the loaded model whatever it holds.
+_CHANGED_KEY = "looptrainer_base_tensors"
 
 
 def weights_file(folder: Path) -> Path | None:
@@ -21,10 +24,14 @@ def weights_file(folder: Path) -> Path | None:
 
 
 def find(model: Any, folder: Path) -> dict[str, Path]:
-    """Each adapter's weights file, by the adapter's name. PEFT gives all but the default one a subfolder."""
+    """Each adapter's weights file, by the adapter's name. PEFT gives all but the default one a subfolder.
+
+    Only a checkpoint is searched for adapters that the model lacks. Another folder may hold checkpoints, or anything.
+    """
     found = {}
     for home in (folder, *sorted(path for path in folder.iterdir() if path.is_dir())):
-        if path := weights_file(home):
+        is_ours = home == folder or home.name in model.peft_config or (folder / files.TRAINER_STATE).exists()
+        if is_ours and (path := weights_file(home)):
             at_top = "default" if "default" in model.peft_config else compat.active_adapter(model)
             found[at_top if home == folder else home.name] = path
     return found
@@ -68,7 +75,8 @@ def require_storable(model: Any, changed: Mapping[str, torch.Tensor]) -> None:
 
 def add_base_tensors(model: Any, folder: Path, changed: Mapping[str, torch.Tensor]) -> None:
     """Make the adapters in `folder` fit the base model that training began with."""
-    for path in find(model, folder).values():
+    for path in (path for name, path in find(model, folder).items() if name in model.peft_config):
+        _list_in_config(path.with_name("adapter_config.json"), changed)
         saved = weights.read_file(path)
         present = {weights.storage_identity(each) for name, each in changed.items() if _prefix(model) + name in saved}
         lacking = {weights.storage_identity(each): (name, each) for name, each in reversed(list(changed.items()))}
@@ -84,3 +92,16 @@ def add_base_tensors(model: Any, folder: Path, changed: Mapping[str, torch.Tenso
             else:
                 torch.save(saved | new, partial)
             disk.replace(partial, path)
+
+
+def _list_in_config(path: Path, changed: Mapping[str, torch.Tensor]) -> None:
+    if path.is_file():
+        config = json.loads(path.read_bytes())
+        config["auto_mapping"] = {**(config.get("auto_mapping") or {}), _CHANGED_KEY: sorted(changed)}
+        disk.write_whole(path, json.dumps(config, indent=2, sort_keys=True))
+
+
+def loaded_base_tensors(model: Any) -> list[str]:
+    """The base model's tensors that came from the file of an adapter which an earlier run saved."""
+    configs = model.peft_config.values() if compat.has_adapter(model) else ()
+    return [name for config in configs for name in (config.auto_mapping or {}).get(_CHANGED_KEY, ())]

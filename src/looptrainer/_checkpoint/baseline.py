@@ -15,7 +15,7 @@ import psutil
 import torch
 
 from looptrainer import compat
-from looptrainer._checkpoint import tensors
+from looptrainer._checkpoint import adapter_files, tensors
 
 # By model and not by trainer, since a second trainer may go on with weights that the first has moved.
 _BY_MODEL: WeakKeyDictionary[torch.nn.Module, Baseline] = WeakKeyDictionary()
@@ -66,7 +66,7 @@ class Baseline:
             baseline._shards = {name: compat.local_shard(each) for name, each in frozen.items()}
         new = {name: each for name, each in baseline._omissible(model).items() if not baseline._knows(name)}
         baseline._always_trained |= {_key(name) for name, each in new.items() if _is_trained(name, each)}
-        baseline._changed |= baseline._always_trained
+        baseline._changed |= baseline._always_trained | set(map(_key, adapter_files.loaded_base_tensors(model)))
         baseline._note(new)
         return baseline
 
@@ -166,10 +166,11 @@ class Baseline:
     # Tensors that are not finite
 
     def first_not_finite(self, model: torch.nn.Module) -> str | None:
-        """A mask may hold -inf from the start, and a buffer may come to hold inf as a bound."""
+        """A mask may hold -inf from the start, a buffer may hold inf as a bound. One that isn't saved is ignored."""
         parameters = dict(model.named_parameters())
         for name, kind in tensors.not_finite(_parameters_and_buffers(model)).items():
-            if kind != self._not_finite.get(name) and (kind == "NaN" or name in parameters):
+            is_new = kind != self._not_finite.get(name)
+            if is_new and (name in parameters or (kind == "NaN" and name in model.state_dict())):
                 return name
         return None
 

@@ -70,12 +70,13 @@ def scan(folder: Path) -> list[Entry]:
     """In no particular order. A folder in which only the user's own files are left is no checkpoint."""
     paths = [path for path in folder.glob("checkpoint-*") if path.is_dir()]
     entries = [Entry(path, step, manifest.read(path)) for path in paths if (step := step_of(path)) is not None]
-    return [entry for entry in entries if entry.manifest or not entry.unfinished or not _is_remainder(entry.path)]
+    return [entry for entry in entries if entry.manifest or not entry.unfinished or not is_users_folder(entry.path)]
 
 
-def _is_remainder(path: Path) -> bool:
+def is_users_folder(path: Path) -> bool:
+    """Whether it has files, but none that only a trainer writes. Users put weights and configs there themselves."""
     names = disk.files_in(path)
-    return bool(names) and not any(files.is_training_state(name) or files.is_optional(name) for name in names)
+    return bool(names) and not any(files.is_trainers_own(name) for name in names)
 
 
 def is_checkpoint(path: str | Path) -> bool:
@@ -83,7 +84,7 @@ def is_checkpoint(path: str | Path) -> bool:
     folder = Path(path)
     if (found := manifest.read(folder)) is not None:
         return found.files is not None
-    return folder.is_dir() and not _is_remainder(folder)
+    return folder.is_dir() and (not is_users_folder(folder) or any(map(files.is_weights, disk.files_in(folder))))
 
 
 def last_step(folder: Path) -> int | None:

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from looptrainer._checkpoint import catalog, validation
+from looptrainer._checkpoint import catalog, files, validation
 from looptrainer._checkpoint.catalog import Entry
 from looptrainer._checkpoint.files import MANIFEST, TRAINER_STATE
 from looptrainer._checkpoint.folder import RunFolder
@@ -61,6 +61,8 @@ def _require_whole(path: Path) -> None:
     if not path.is_dir():
         raise ValueError(f"Can't find a valid checkpoint at {path}: there is no such folder.")
     if catalog.step_of(path) is None and not any((path / name).exists() for name in (MANIFEST, TRAINER_STATE)):
+        if catalog.has_checkpoint(path) and not any(files.is_weights(each.name) for each in path.iterdir()):
+            raise ValueError(f"{path} is not a checkpoint, but holds some. Name one, or give True for the newest.")
         return  # It is a model's folder, which some releases take.
     fault = "its save never finished" if RunFolder(path.parent).is_pending(path.name) else validation.fault(path)
     if fault is not None:
@@ -94,12 +96,15 @@ def _last_whole(folder: Path, cut_off: list[str], limit: int | None) -> tuple[in
             passed.setdefault(entry.path.name, "it is from an earlier run")
     reasons = "; ".join(f"{name}: {reason}" for name, reason in passed.items())
     if chosen is None:
-        # Trainer's words, on which scripts start afresh, are kept for when there is no work to lose.
-        nothing_saved = all(entry.unfinished for entry in entries)
-        problem = "No valid checkpoint found" if nothing_saved else "No whole checkpoint is left"
-        fix = f"To start afresh in that case, give {AUTO!r}." if nothing_saved else "Name one, or train without it."
-        detail = f"Passed over {reasons}. " if passed else ""
-        raise ValueError(f"{problem} in output directory ({folder}) for resume_from_checkpoint. {detail}{fix}")
+        raise _no_checkpoint_error(folder, reasons, nothing_saved=all(entry.unfinished for entry in entries))
     if passed:
         logger.warning(f"Resuming from {chosen.path}. Passed over {reasons}.")
     return chosen.step, chosen.manifest.ended if chosen.manifest else None
+
+
+def _no_checkpoint_error(folder: Path, reasons: str, nothing_saved: bool) -> ValueError:
+    # Scripts start afresh on Trainer's words, so those are used only when there is no work to lose.
+    problem = "No valid checkpoint found" if nothing_saved else "No whole checkpoint is left"
+    fix = f"To start afresh in that case, give {AUTO!r}." if nothing_saved else "Restore one, or train without it."
+    detail = f"Passed over {reasons}. " if reasons else ""
+    return ValueError(f"{problem} in output directory ({folder}) for resume_from_checkpoint. {detail}{fix}")

@@ -52,6 +52,10 @@ def is_training_state(name: str) -> bool:
     return progress or is_weights(name) or is_optimizer(name) or is_our_state(name)
 
 
+def is_trainers_own(name: str) -> bool:
+    return name == "training_args.bin" or (is_training_state(name) and not is_weights(name))
+
+
 def is_optional(name: str) -> bool:
     """Whether a resume does without it. A file that a subclass wrote is not known to be optional."""
     return bool(_NOT_READ_ON_RESUME.fullmatch(name))

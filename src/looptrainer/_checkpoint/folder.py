@@ -31,6 +31,8 @@ from looptrainer._checkpoint.manifest import Manifest
 def _written_by_a_run(checkpoint: Path) -> set[str]:
     """The files that may be deleted with a checkpoint. Any other is the user's."""
     names, found = set(disk.files_in(checkpoint)), manifest.read(checkpoint)
+    if catalog.is_users_folder(checkpoint):
+        return set()
     if found is None:
         return {name for name in names if files.is_training_state(name) or files.is_optional(name)}
     if found.files is None:
@@ -102,16 +104,17 @@ class RunFolder:
     def publish(self, name: str, pending: Manifest, complete: bool) -> None:
         """Put the checkpoint in its place; if `complete`, synced and with its manifest."""
         staged, final = self.staging / name, self.path / name
+        needs_manifest = complete
         if staged.is_dir() and not final.exists():
             if complete:
                 self._write_manifest(staged, pending)
             if self._rename(staged, final):
-                complete = False
+                needs_manifest = False
         if staged.is_dir():
             self.mark_pending(name, pending)
         if self.staging.is_dir():  # It may also hold what a subclass wrote beside the checkpoint.
             disk.move_into(self.staging, self.path)
-        if complete and final.is_dir():
+        if needs_manifest and final.is_dir():
             self._write_manifest(final, pending)
 
     def _write_manifest(self, folder: Path, pending: Manifest) -> None:

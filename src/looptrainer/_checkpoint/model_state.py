@@ -114,17 +114,10 @@ def load(trainer: Any, folder: Path, baseline: Baseline) -> None:
     saved, adapters = _read(model, folder)
     saved |= state_file.read(folder, "weights", rank) or {}
     state = model.state_dict(keep_vars=True)
-    if adapters:
-        base = [name for name in compat.names_outside_adapters(model) if not compat.is_prompt_encoder(name)]
-        omitted = {name for name in base if not baseline.was_always_trained(name)}
-        optional = (state.keys() - set(base)) | omitted  # An adapter's own tensors have been checked already.
-    else:
-        optional = omitted = {*digests, *compat.never_saved(model)}
-        if compat.chooses_saved_tensors(trainer):
-            frozen = (name for name, each in model.named_parameters(remove_duplicate=False) if not each.requires_grad)
-            optional = omitted | set(frozen)
-    late = [name for name, _ in model.named_buffers() if baseline.is_late_buffer(name) and name not in saved]
-    late = [name for name in late if name in state]
+    omitted, optional = _may_be_missing(trainer, model, baseline, bool(adapters), digests)
+    # A buffer that training made after this checkpoint was saved goes back to not existing.
+    buffers = (name for name, _ in model.named_buffers() if name in state)
+    late = [name for name in buffers if baseline.is_late_buffer(name) and name not in saved]
     originals = _originals(model, baseline, omitted - set(late), saved, folder)
     require_same_frozen(model, {name: digests[name] for name in digests if name not in originals}, folder)
     weights.unmake_buffers(model, late)
@@ -133,8 +126,24 @@ def load(trainer: Any, folder: Path, baseline: Baseline) -> None:
             compat.add_saved_adapter(model, name, adapter.parent)
         else:
             compat.set_adapter_state(model, name, adapter, saved)
-    optional |= model.state_dict().keys() - state.keys()
-    weights.load(model, saved | originals, folder, optional)
+    of_added_adapters = model.state_dict().keys() - state.keys()
+    weights.load(model, saved | originals, folder, optional | of_added_adapters)
+
+
+def _may_be_missing(
+    trainer: Any, model: Any, baseline: Baseline, has_adapters: bool, digests: Mapping[str, str]
+) -> tuple[set[str], set[str]]:
+    """The tensors that a checkpoint leaves out while they are unchanged, and all that its file may lack."""
+    if has_adapters:
+        base = {name for name in compat.names_outside_adapters(model) if not compat.is_prompt_encoder(name)}
+        omitted = {name for name in base if not baseline.was_always_trained(name)}
+        # An adapter's own tensors have been checked against its file already.
+        return omitted, omitted | (model.state_dict().keys() - base)
+    omitted = {*digests, *compat.never_saved(model)}
+    if not compat.chooses_saved_tensors(trainer):
+        return omitted, omitted
+    frozen = {name for name, each in model.named_parameters(remove_duplicate=False) if not each.requires_grad}
+    return omitted, omitted | frozen
 
 
 def _read(model: Any, folder: Path) -> tuple[Tensors, dict[str, Tensors | Path]]:

@@ -77,3 +77,5 @@ class OptimizerTracker:
         for name, parameter in compat.uncompiled(self._trainer.model).named_parameters():
             if name in saved:
                 parameter.requires_grad_(saved[name])
+                # After a retry in the same process it is switched already, and must still be reported as switched.
+                self._first_trained[name] = not saved[name]

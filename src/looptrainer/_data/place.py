@@ -99,11 +99,22 @@ class Placing:
         if place is not None and resized:  # the data runs on, in epochs of another length
             epoch, done = divmod(step, updates)
             place = replace(place, epoch=epoch, position=done * size, length=None, over=False, closed=False)
+        if place is not None and place.data_resized and batches and args.max_steps <= 0:
+            place = self._with_remaining_epochs(place, batches, step)
         self.place = place
         if batches is None or not (self.extra_steps or batches != own):
             return None
         plan = compat.count_updates(args, batches)
         return plan if args.max_steps > 0 else replace(plan, max_steps=plan.max_steps + self.extra_steps)
+
+    def _with_remaining_epochs(self, place: Place, batches: int, step: int) -> Place:
+        """On much less data, all epochs together may have fewer steps than the run has made already."""
+        args = self._trainer.args
+        if step < compat.count_updates(args, batches).max_steps + place.extra_steps:
+            return place
+        size = args.gradient_accumulation_steps
+        updates_left = 0 if place.over else math.ceil(max(batches - place.position, 0) / size)
+        return replace(place, extra_steps=step + updates_left - (place.epoch + 1) * math.ceil(batches / size))
 
     def _from_trainer_state(self, dataloader: Any, step: int, batches: int | None) -> Place | None:
         """For a checkpoint that Trainer wrote with another batch size."""

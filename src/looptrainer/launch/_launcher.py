@@ -17,6 +17,7 @@ import torch
 from transformers import TrainingArguments, set_seed
 
 from looptrainer import compat
+from looptrainer._checkpoint import files
 from looptrainer._checkpoint.lock import locked
 from looptrainer._notices import logger
 from looptrainer._ranks import Ranks
@@ -248,6 +249,8 @@ class Launcher:
     def _load_finished(self, trainer: LoopTrainer, steps: list[int]) -> None:
         if compat.engine_loads_weights(trainer):
             raise Refusal(f"The run in {self.output_dir} has finished, and its model is there. Nothing is left to do.")
+        if not any(files.is_weights(path.name) for path in self.output_dir.iterdir()):
+            raise Refusal(f"The run in {self.output_dir} has finished, but its model is gone. Give another output_dir.")
         logger.warning(f"The run in {self.output_dir} has finished, and is not trained again.")
         trainer._load_from_checkpoint(str(self.output_dir))
         trainer.state.global_step, trainer.state.max_steps = steps

@@ -13,7 +13,7 @@ from typing import Any
 
 from looptrainer._checkpoint import catalog, disk, files, manifest, records
 from looptrainer._refusal import Refusal
-from looptrainer.launch._secrets import is_secret, is_secret_variable
+from looptrainer.launch._secrets import is_secret, may_be_secret
 from looptrainer.launch._tree import Tree, as_yaml, leaves
 
 CONFIG, RECORD, FORMAT = "config.yaml", "launch.json", 2
@@ -47,25 +47,28 @@ def _from_format_1(record: dict[str, Any], folder: Path) -> dict[str, Any]:
     state = manifest.read_json(folder / f"checkpoint-{step}" / files.TRAINER_STATE) or {}
     steps = [state.get("global_step", 0), state.get("max_steps", 0)]
     paused = steps[0] < steps[1] and re.search(rb"max_seconds: (?!null)", (folder / CONFIG).read_bytes())
-    return {**record, "numbers": {}, "finished": steps if record.get("finished") and not paused else None}
+    return {**record, "environment": {}, "finished": steps if record.get("finished") and not paused else None}
 
 
-def number_digests(resolved: Tree, reads: Mapping[str, Collection[str]]) -> dict[str, int]:
-    """For each variable that gives numbers or switches only, 16 bits by which a resume notices another value.
+def environment_digests(reads: Mapping[str, Collection[str]]) -> dict[str, int]:
+    """For each variable that can change the result, 16 bits by which a resume notices another value.
 
-    Text gets none: it may be a secret, and may change without harm, as a token does.
+    One that may be a secret gets none, and so a token may be replaced.
     """
-    values = dict(leaves(resolved))
     matters = {name for key, names in reads.items() for name in names if not _HARMLESS.fullmatch(key)}
-    texts = {name for key, names in reads.items() for name in names if not isinstance(values.get(key), (int, float))}
-    secrets = {name for key, names in reads.items() for name in names if is_secret(key) or is_secret_variable(name)}
-    return {name: zlib.crc32(os.fsencode(os.environ[name])) >> 16 for name in sorted(matters - texts - secrets)}
+    secrets = {name for key, names in reads.items() for name in names if may_be_secret(key) or may_be_secret(name)}
+    return {name: zlib.crc32(os.fsencode(os.environ[name])) >> 16 for name in sorted(matters - secrets)}
+
+
+def has_work(folder: Path) -> bool:
+    """Whether a launched run has saved a checkpoint or its model there."""
+    return (folder / RECORD).exists() and (catalog.has_checkpoint(folder) or bool(read(folder).get("finished")))
 
 
 def require_free(folder: Path) -> None:
     """A run that failed before it saved anything may be replaced."""
     ours = (folder / RECORD).exists()
-    if catalog.has_checkpoint(folder) or (ours and read(folder).get("finished")):
+    if catalog.has_checkpoint(folder) or has_work(folder):
         resume = f"Go on with --resume {folder}, or give" if ours else "Give"
         raise Refusal(f"{folder} has a run already. {resume} another args.output_dir.")
     found = (path for pattern in (CONFIG, "*config.json", "*.safetensors") for path in folder.glob(pattern))

@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from looptrainer import compat
 from looptrainer._modules import leaves
 from looptrainer._refusal import Refusal
@@ -15,7 +17,8 @@ from looptrainer.launch._targets import Signature
 
 _PLACEHOLDER = "<withheld>"
 # A saved model or tokenizer can't be loaded without these, and its class's signature doesn't always name them.
-_DESCRIBES_THE_MODEL = ("name_or_path", "dtype", "_token", "_tokens", "_file", "_side", "template", "implementation")
+_DESCRIBES_THE_MODEL = ("name_or_path", "dtype", "_tokens", "_file", "_side", "template", "implementation")
+_SPECIAL_TOKENS = tuple(f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
 
 
 def _redacted(value: Any, private: Collection[str]) -> Any:
@@ -61,7 +64,9 @@ def _has_private(value: Any, private: Collection[str]) -> bool:
 
 def _stray_keys(owner: Any, settings: dict[str, Any], private: Collection[str]) -> list[str]:
     declared = Signature(type(owner)).parameters
-    unknown = (key for key in settings if key not in declared and not key.endswith(_DESCRIBES_THE_MODEL))
+    unknown = (
+        key for key in settings if key not in declared and not key.endswith(_DESCRIBES_THE_MODEL + _SPECIAL_TOKENS)
+    )
     return [key for key in unknown if _has_private(settings[key], private)]
 
 
@@ -69,6 +74,13 @@ def redact_model_files(trainer: Any, private: Collection[str]) -> None:
     """A tokenizer and a model's configuration save any keyword that they were given, known to them or not."""
     tokenizer, model = compat.tokenizer(trainer), compat.core_model(trainer)
     saved_keywords = vars(tokenizer).get("init_kwargs", {}) if tokenizer is not None else {}
+    if isinstance(tokenizer, PreTrainedTokenizerBase):
+        usual = {tokenizer.special_tokens_map.get(name) for name in _SPECIAL_TOKENS}
+        if _has_private([token for token in tokenizer.all_special_tokens if token not in usual], private):
+            raise Refusal(
+                "The tokenizer has taken a private value for a special token, and would save it. Give the Hub's "
+                "token under the key `token`, or set HF_TOKEN."
+            )
     for key in _stray_keys(tokenizer, saved_keywords, private) if saved_keywords else ():
         del saved_keywords[key]
     if (settings := compat.configuration_of(model)) and (stray := _stray_keys(model.config, settings, private)):

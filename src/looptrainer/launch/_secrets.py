@@ -16,6 +16,9 @@ _NAME = re.compile(
     re.IGNORECASE,
 )
 _VARIABLE_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)$", re.IGNORECASE)
+_MAY_BE_SECRET = re.compile(
+    r"pass|pwd?($|[._])|token($|[._])|key($|[._])|secret|auth|cred|(^|[._])pat$|dsn|signed", re.I
+)
 _BY_LOOK = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")  # The Hub's token, and a URL's login.
 _LONG_ENOUGH = 8  # A shorter text is looked for only as a whole value, as it may be part of others by chance.
 
@@ -26,6 +29,11 @@ def is_secret(key: str) -> bool:
 
 def is_secret_variable(name: str) -> bool:
     return bool(_VARIABLE_NAME.search(name))
+
+
+def may_be_secret(name: str) -> bool:
+    """A wider guess, from a key's or a variable's name, for where taking a plain value for a secret does no harm."""
+    return bool(_MAY_BE_SECRET.search(name))
 
 
 def occurs_in(secret: str, text: str) -> bool:
@@ -52,38 +60,72 @@ def storable(written: Tree, resolved: Tree, used: Collection[str], reads: Mappin
     Such a key is kept as it was written, to be resolved again. A typed secret becomes null or, inside a longer
     text, makes that a missing value.
     """
-    names = {name for each in reads.values() for name in each} | set(filter(is_secret_variable, os.environ))
-    # Their values may also have come in by another way: through the shell, or a subclass's resolver.
-    variables = {os.environ[name]: name for name in sorted(names) if len(os.environ.get(name, "")) >= _LONG_ENOUGH}
-    any_variable = re.compile("|".join(map(re.escape, sorted(variables, key=len, reverse=True))) or "(?!)")
+    read = {name for names in reads.values() for name in names}
     texts = {key: value for key, value in leaves(resolved) if isinstance(value, str) and value and not reference(value)}
     from_environment = {key for key in texts if any(key == own or key.startswith(f"{own}.") for own in reads)}
-    typed = {key: any_variable.sub("${}", value) for key, value in texts.items() if key not in from_environment}
-    typed |= {key: value for key, value in leaves(written) if key in reads}
-    secrets = {value for key, value in typed.items() if is_secret(key) and "${" not in value}
-    secrets |= {found for value in typed.values() for found in _BY_LOOK.findall(value) if "${" not in found}
-    withheld = []
+    variables = _SecretVariables([*filter(may_be_secret, read), *filter(is_secret_variable, os.environ)])
+    typed = {key: variables.as_references(value) for key, value in texts.items() if key not in from_environment}
+    secrets = _typed_secrets(typed | {key: value for key, value in leaves(written) if key in reads})
 
-    def without_secret(key: str, value: Any) -> Any:
-        whole = isinstance(value, str) and value in secrets and (is_secret(key) or len(value) >= _LONG_ENOUGH)
-        if whole or (is_secret(key) and type(value) in (int, float)):
-            withheld.append(key)
-            return None
-        if not isinstance(value, str):
-            return value
-        if any(secret != value and occurs_in(secret, value) for secret in secrets):
-            withheld.append(key)
-            return "???"
-        if key in reads:
-            return _without_defaults(value, reads[key])
-        return any_variable.sub(lambda found: f"${{oc.env:{variables[found[0]]}}}", escaped(value))
+    config = _needed(
+        {name: _to_store(written[name], resolved[name], str(name), reads) for name in resolved}, used, reads
+    )
+    withheld = {
+        key: _stand_in(key, value, secrets) for key, value in leaves(config) if _has_secret(key, value, secrets)
+    }
 
-    config = {name: _to_store(written[name], resolved[name], str(name), reads) for name in resolved}
+    def stored(key: str, value: Any) -> Any:
+        if key in withheld or not isinstance(value, str):
+            return withheld.get(key, value)
+        return _without_defaults(value, reads[key]) if key in reads else variables.as_references(escaped(value))
+
+    long_values = (os.environ[name] for name in read if len(os.environ[name]) >= _LONG_ENOUGH)
+    private = {*secrets, *variables.names, *long_values, *(texts[key] for key in from_environment)}
+    return Storable(mapped(config, stored), list(withheld), private)
+
+
+class _SecretVariables:
+    """Their values may also reach a config through the shell, or through a subclass's resolver.
+
+    Attributes:
+        names: Each variable's name, by its value.
+    """
+
+    def __init__(self, names: Collection[str]) -> None:
+        self.names = {os.environ[name]: name for name in sorted(names) if len(os.environ[name]) >= _LONG_ENOUGH}
+        self._pattern = re.compile("|".join(map(re.escape, sorted(self.names, key=len, reverse=True))) or "(?!)")
+
+    def as_references(self, text: str) -> str:
+        return self._pattern.sub(lambda found: f"${{oc.env:{self.names[found[0]]}}}", text)
+
+
+def _typed_secrets(texts: Mapping[str, str]) -> set[str]:
+    by_key = {value for key, value in texts.items() if is_secret(key)}
+    by_look = {found for value in texts.values() for found in _BY_LOOK.findall(value)}
+    return {secret for secret in by_key | by_look if "${" not in secret}
+
+
+def _is_whole_secret(key: str, value: Any, secrets: Collection[str]) -> bool:
+    if isinstance(value, str):
+        return value in secrets and (is_secret(key) or len(value) >= _LONG_ENOUGH)
+    return is_secret(key) and type(value) in (int, float)
+
+
+def _has_secret(key: str, value: Any, secrets: Collection[str]) -> bool:
+    inside = isinstance(value, str) and any(secret != value and occurs_in(secret, value) for secret in secrets)
+    return inside or _is_whole_secret(key, value, secrets)
+
+
+def _stand_in(key: str, value: Any, secrets: Collection[str]) -> str | None:
+    return None if _is_whole_secret(key, value, secrets) else "???"
+
+
+def _needed(config: Tree, used: Collection[str], reads: Collection[str]) -> Tree:
+    """The `used` keys, and those that their unresolved expressions refer to."""
     kept = {name: config[name] for name in used}
-    while needed := [name for name in config if name not in kept and is_interpolated(name, _only(kept, reads))]:
-        kept |= {name: config[name] for name in needed}
-    private = {*secrets, *variables, *(texts[key] for key in from_environment)}
-    return Storable(mapped(kept, without_secret), withheld, private)
+    while more := [name for name in config if name not in kept and is_interpolated(name, _only(kept, reads))]:
+        kept |= {name: config[name] for name in more}
+    return kept
 
 
 def _to_store(written: Any, resolved: Any, key: str, reads: Collection[str]) -> Any:

@@ -55,7 +55,7 @@ class Setting:
         if isinstance(overrides, str):
             raise TypeError(f"overrides must be a list, such as [{overrides!r:.80}].")
         path, stored = Path(source).expanduser().absolute(), source if isinstance(source, Stored) else None
-        self._resumes, self._changes = stored is not None, list[str]()
+        self._has_record, self._changes = stored is not None, list[str]()
         self._record: dict[str, Any] = {
             "launcher": launcher,
             "working_dir": os.getcwd(),
@@ -68,7 +68,7 @@ class Setting:
             _checks.spell_strategies(composed.resolved)
             self.config = _checks.used_keys(composed.written, composed.resolved, (*extra_keys, *own_stages))
             self.storable = storable(composed.written, composed.resolved, self.config, composed.reads)
-            self._numbers = _record.number_digests(composed.resolved, composed.reads)
+            self._digests = _record.environment_digests(composed.reads)
             _checks.check(self.config, own_stages)
             self.folder = stored.folder if stored else Path(self.config["args"]["output_dir"]).expanduser().absolute()
         if stored is not None:
@@ -80,15 +80,15 @@ class Setting:
         record = _record.read(folder)
         if record["launcher"].rpartition(".")[2] != self._record["launcher"].rpartition(".")[2]:
             raise Refusal(f"This run was made by {record['launcher']}. Resume it with that class.")
-        self._record, self._resumes = record, True
+        self._record, self._has_record = record, True
 
     def _compare(self, stored: Stored, with_config: bool) -> None:
         record = self._record
         if with_config:
             self._changes = _record.changes(_stored_config(stored), self.storable.config, record["withheld"])
-        then = record.get("numbers", {})
+        then = record.get("environment", {})
         self._changes += [
-            f"${name} has another value" for name, now in self._numbers.items() if then.get(name, now) != now
+            f"${name} has another value" for name, now in self._digests.items() if then.get(name, now) != now
         ]
         if self._changes and not stored.allow_changes:
             raise Refusal(
@@ -98,7 +98,7 @@ class Setting:
 
     def resume_if_begun(self) -> None:
         """Take the run in the config's own folder for this one, if there is any and it has the same config."""
-        if not self._resumes and (self.folder / _record.RECORD).exists():
+        if not self._has_record and _record.has_work(self.folder):
             places = {key: self._record[key] for key in ("working_dir", "config_dir")}
             self._take_record(self.folder)
             self._record |= places
@@ -106,7 +106,7 @@ class Setting:
 
     def finished_steps(self) -> list[int] | None:
         """The run's steps and its planned steps, if it has ended and saved its model, and is not to go on."""
-        finished: list[int] | None = _record.read(self.folder).get("finished") if self._resumes else None
+        finished: list[int] | None = _record.read(self.folder).get("finished") if self._has_record else None
         if finished and self._changes and not catalog.has_checkpoint(self.folder):
             raise Refusal(
                 f"The run in {self.folder} has finished and has no checkpoint, so it would be trained again from the "
@@ -134,7 +134,7 @@ class Setting:
 
     def store(self, processes: int) -> None:
         record, config, withheld = dict(self._record), self.storable.config, self.storable.withheld
-        if not self._resumes:
+        if not self._has_record:
             _record.require_free(self.folder)
             record |= {"processes": processes, "versions": _record.versions(), "withheld": withheld, "changes": []}
         else:
@@ -145,7 +145,7 @@ class Setting:
             if blank := [key for key in record["withheld"] if key not in withheld]:
                 logger.warning(f"Secrets are not stored. If {', '.join(blank)} is needed, give it as an override.")
             record["changes"] = [*record.get("changes", []), *self._changes]
-        self._record, self._resumes = record | {"numbers": self._numbers, "finished": None}, True
+        self._record, self._has_record = record | {"environment": self._digests, "finished": None}, True
         self._changes = []
         _record.write(self.folder, config, self._record)
 

@@ -1,6 +1,7 @@
 """Weights that a checkpoint usually leaves out are saved once training has changed them."""
 
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import peft
@@ -9,7 +10,7 @@ import torch
 from transformers import Trainer
 
 from looptrainer import LoopTrainer
-from looptrainer._checkpoint import tensors
+from looptrainer._checkpoint import tensors, validation
 from tests.harness import stock
 from tests.harness.case import isolated, looping
 from tests.harness.ranks import on_ranks
@@ -97,6 +98,25 @@ def test_the_saved_adapter_fits_the_base_that_training_began_with(own_save):
         loaded = peft.PeftModel.from_pretrained(LORA.but(wrap=SAVING.wrap).model(), folder)
         assert torch.equal(loaded(**batch).logits, trained(**batch).logits)
     assert len(adapter_keys("final") - adapter_keys("out/checkpoint-2")) == 1
+
+
+def test_an_adapter_that_is_trained_further_keeps_its_base_tensors():
+    LORA.but(drive=lambda trainer: (trainer.train(), trainer.save_model("first"))).train(moving_frozen())
+    further = LORA.but(wrap=lambda model: peft.PeftModel.from_pretrained(model, "first", is_trainable=True))
+    further.but(drive=lambda trainer: (trainer.train(), trainer.save_model("second"))).train(LoopTrainer)
+    assert adapter_keys("second") == adapter_keys("out/checkpoint-2") == adapter_keys("first")
+    assert len([name for name in adapter_keys("second") if "lora_" not in name]) == 1
+
+
+def test_save_model_leaves_the_checkpoints_beside_it_alone():
+    def drive(trainer):
+        trainer.train()
+        trainer.save_model()
+        trainer._load_from_checkpoint("out")
+
+    trainer = LORA.but(drive=drive).train(moving_frozen())
+    assert list(trainer.model.peft_config) == ["default"]
+    assert [validation.fault(path) for path in Path("out").glob("checkpoint-*")] == [None] * 3
 
 
 def test_an_unchanged_base_is_left_out_also_while_it_is_merged_or_cast():

@@ -158,6 +158,15 @@ def test_they_outlast_a_second_save_of_the_step_and_then_its_rotation():
     assert steps_saved() == [4, 10, 12]
 
 
+@pytest.mark.parametrize("name", ["README.md", "pytorch_model-00001-of-00001.bin", "adapter_model.safetensors"])
+def test_one_with_a_name_that_trainer_uses_outlasts_later_runs(name):
+    crashed(SIX, 2)
+    put("out/checkpoint-2", [name])
+    for steps in (6, 10):
+        resumed(SIX.but(save_total_limit=1, max_steps=steps))
+    assert held("out/checkpoint-2") == [name]
+
+
 def test_a_second_weights_file_of_theirs_is_kept_and_not_loaded():
     whole = SIX.train(LoopTrainer)
     (other,) = {"model.safetensors", "pytorch_model.bin"} - {weights_file("out/checkpoint-4").name}

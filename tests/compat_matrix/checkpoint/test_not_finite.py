@@ -107,3 +107,13 @@ def test_a_mask_of_infinities_and_a_large_sum_are_no_fault():
 
     SAVING.but(wrap=wrap, max_steps=4).train(LoopTrainer)
     assert steps_saved() == [2, 4]
+
+
+def test_a_buffer_that_is_never_saved_may_hold_a_nan():
+    def with_diagnostic(model):
+        model.register_buffer("diagnostic", torch.zeros(()), persistent=False)
+        model.register_forward_hook(lambda module, *_: setattr(module, "diagnostic", torch.zeros(0).mean()))
+        return model
+
+    SAVING.but(wrap=with_diagnostic, max_steps=2).train(LoopTrainer)
+    assert steps_saved() == [2]

@@ -206,3 +206,10 @@ def test_a_run_resumed_on_more_or_less_data_goes_on_to_its_last_step(before, aft
     assert (trainer.state.global_step, trainer.state.max_steps) == (last, last)
     again = resumed(case.but(rows=after, output_dir="again"), f"out/checkpoint-{last - 2}")
     assert same_weights(again, trainer)
+
+
+def test_on_much_less_data_the_remaining_epochs_are_trained():
+    case = SAVING.but(save_steps=1, num_train_epochs=4)
+    crashed(case.but(rows=32), 11)
+    state = resumed(case.but(rows=8)).state
+    assert (state.global_step, state.max_steps, state.epoch) == (15, 15, 4)
