@@ -73,7 +73,9 @@ def finetune_oldest(session):
 def launch_oldest(session):
     """Run the launcher's tests in the oldest cell."""
     name, cell = next(iter(cells.CELLS.items()))
-    python = environments.build(f"launch-{name}", cell, ["-r", environments.LOCKS / f"{name}.txt", "hydra-core==1.3.2"])
+    python = environments.build(
+        f"launch-{name}", cell, ["-r", environments.LOCKS / f"{name}.txt", "hydra-core==1.3.2", "chardet"]
+    )
     environments.run(python, "-m", "pytest", "-q", "--disable-warnings", "-n", "2", "tests/launch", *session.posargs)
 
 
@@ -102,7 +104,7 @@ def installs(session):
 @nox.session
 def integrations(session):
     """Run other libraries' trainers, PEFT, FSDP and DeepSpeed on the loop. DeepSpeed needs Linux and g++."""
-    run_tests(session, "integrations", "tests/integrations")
+    run_tests(session, "integrations", "-n", "2", "tests/integrations")
 
 
 @nox.session
@@ -126,8 +128,9 @@ def bench(session):
 
 @nox.session
 def lint(session):
-    """Check all code with ruff."""
-    session.install("ruff==0.17.8", env=UV_SETTINGS)
+    """Check all code with ruff, and the direction of imports with import-linter."""
+    session.install("ruff==0.17.8", "import-linter==2.18", env=UV_SETTINGS)
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": "src"})
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
 

@@ -17,14 +17,35 @@ multiprocessing.set_start_method("fork", force=True)  # from Python 3.14 not the
 pytest.register_assert_rewrite("tests.harness")
 
 
+# The tests of what differs most between releases. `--core` runs these alone.
+CORE = (
+    "test_drop_in.py",
+    "compat/*",
+    "step/test_gradients.py",
+    "step/test_losses.py",
+    "step/test_hazards.py",
+    "step/test_two_processes.py",
+    "loop/test_phases.py",
+    "loop/test_rewritten_phases.py",
+    "data/test_resume.py",
+    "checkpoint/test_loading.py",
+    "session/test_session.py",
+)
+
+
 def pytest_addoption(parser):
+    parser.addoption("--core", action="store_true", help="run only the tests of what differs most between releases")
     parser.addoption("--slow", action="store_true", help="run the slow tests too")
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--slow"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
-        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    def is_wanted(item):
+        in_core = any(item.path.match(f"compat_matrix/{pattern}") for pattern in CORE)
+        too_slow = item.get_closest_marker("slow") and not config.getoption("--slow")
+        return not too_slow and (in_core or not config.getoption("--core"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture

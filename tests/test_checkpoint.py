@@ -11,8 +11,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from looptrainer._checkpoint import codec
 from looptrainer._checkpoint.registry import Registry
+from looptrainer._utils import codec
 
 CPU = torch.device("cpu")
 FILE = Path("state.safetensors")

@@ -16,6 +16,7 @@ import looptrainer
 from looptrainer import LoopTrainer, cli
 from tests.harness import jobs
 from tests.harness.case import isolated
+from tests.harness.oracle import flat
 from tools.cells import ROOT
 
 # The recipes are held against their scripts, which test_examples.py runs.
@@ -80,7 +81,9 @@ def run_python(code):
     if names["trainer"] is not given["trainer"] and names["trainer"].train_dataset is given["data"]:
         trainers.append(names["trainer"])
     for trainer in trainers:
+        before = flat(trainer.model)
         assert trainer.train().global_step == 2
+        assert not torch.equal(flat(trainer.model), before), "It trained nothing."
 
 
 def run_command(line):

@@ -92,7 +92,7 @@ def test_a_broken_phase_is_noticed(broken, aspect):
     ("module", "name", "breakage", "aspect"),
     [
         (compat, "fire", lambda real: lambda trainer, event: "substep" in event or real(trainer, event), "events"),
-        (compat, "step_scheduler", lambda real: lambda trainer, updated: real(trainer, False), "weights"),
+        (compat, "steps_on_metric", lambda real: lambda scheduler: True, "weights"),
         (data, "set_epoch", lambda real: lambda dataloader, epoch: real(dataloader, 0), "weights"),
     ],
 )

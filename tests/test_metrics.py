@@ -7,16 +7,16 @@ import pytest
 import torch
 
 from looptrainer import LoopTrainer
-from looptrainer._metrics import Tally
-from looptrainer._ranks import Ranks
+from looptrainer._metrics.aggregation import MetricAggregator
+from looptrainer._utils.distributed import Collectives
 from tests.harness.case import Case
 
-ALONE = Ranks(SimpleNamespace(num_processes=1, device="cpu"))
+ALONE = Collectives(SimpleNamespace(num_processes=1, device="cpu"))
 
 
 @pytest.mark.parametrize("reduce", ["mean", "sum", "max"])
 def test_recording_never_reads_a_value(reduce):
-    tally, unreadable = Tally(), torch.ones((), device="meta")
+    tally, unreadable = MetricAggregator(), torch.ones((), device="meta")
     for value, weight in [(1.0, 1), (unreadable, 2), (unreadable, unreadable), (2.0, unreadable), (3, 1)]:
         tally.add("a", value, weight, reduce)
     with pytest.raises(RuntimeError, match="meta"):
@@ -24,7 +24,7 @@ def test_recording_never_reads_a_value(reduce):
 
 
 def test_half_precision_and_later_changes_do_no_harm():
-    tally, value = Tally(), torch.ones((), dtype=torch.bfloat16)
+    tally, value = MetricAggregator(), torch.ones((), dtype=torch.bfloat16)
     for _ in range(1000):
         tally.add("count", value, 1, "sum")
     peak = torch.tensor(3.0)
@@ -46,7 +46,7 @@ def test_half_precision_and_later_changes_do_no_harm():
     ],
 )
 def test_misuse(arguments, message):
-    tally = Tally()
+    tally = MetricAggregator()
     tally.add("a", 1, 1, "mean")
     with pytest.raises((TypeError, ValueError), match=message):
         tally.add(*arguments)

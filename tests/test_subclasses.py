@@ -5,7 +5,7 @@ import torch
 from transformers import Seq2SeqTrainer, Trainer
 
 from looptrainer import LoopTrainer
-from looptrainer._subclasses import PHASES
+from looptrainer._loop.subclass_checks import PHASES
 
 
 def generator(self, run):

@@ -8,11 +8,21 @@ from looptrainer._compat.releases import check_installed_release
 if TYPE_CHECKING:
     from looptrainer._with_loop import with_loop
     from looptrainer.options import LoopOptions
-    from looptrainer.run import Plan, Run, Window
+    from looptrainer.run import Plan, Run, Step, Window
     from looptrainer.session import ForwardResult, TrainingSession
     from looptrainer.trainer import LoopTrainer
 
-__all__ = ["ForwardResult", "LoopOptions", "LoopTrainer", "Plan", "Run", "TrainingSession", "Window", "with_loop"]
+__all__ = [
+    "ForwardResult",
+    "LoopOptions",
+    "LoopTrainer",
+    "Plan",
+    "Run",
+    "Step",
+    "TrainingSession",
+    "Window",
+    "with_loop",
+]
 __version__ = "0.2.0"
 
 # Imported on first use, so that the command line answers without loading torch.
@@ -22,6 +32,7 @@ _HOMES = {
     "LoopTrainer": "trainer",
     "Plan": "run",
     "Run": "run",
+    "Step": "run",
     "TrainingSession": "session",
     "Window": "run",
     "with_loop": "_with_loop",

@@ -17,7 +17,7 @@ import torch
 import transformers
 
 from looptrainer import __version__, compat
-from looptrainer._notices import logger
+from looptrainer._utils.logging import logger
 from looptrainer.trainer import LoopTrainer
 
 _PACKAGES = ("transformers", "accelerate", "torch", "peft", "trl")

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from looptrainer import __version__, launch
-from looptrainer._refusal import exit_status, require_extra
+from looptrainer._utils.errors import exit_status, require_extra
 from looptrainer.finetune._options import add_options, config_from
 from looptrainer.launch import _command as launch_command
 

@@ -5,55 +5,25 @@ This is the only way into `looptrainer._compat`. It is not part of the public AP
 
 from looptrainer._compat.adapters import (
     active_adapter,
-    adapter_depends_on_base,
-    adapter_settings,
     adapter_state,
     add_saved_adapter,
-    configuration_of,
-    has_adapter,
     has_default_configuration,
-    is_prompt_encoder,
-    lora_layers,
-    merged,
     merged_layers,
-    names_in_base_model,
-    names_outside_adapters,
     plain_lora,
     set_adapter_state,
-)
-from looptrainer._compat.architectures import (
-    Task,
-    adds_noise_by_length,
-    attention_span,
-    batch_dependence,
-    carries_state,
-    configurations,
-    core_model,
-    counts_rows,
-    goes_by_position,
-    padding_token,
-    steady_length,
-    task_of,
-    updates_in_backward,
 )
 from looptrainer._compat.attention import (
     attention_function,
     attention_replaced,
-    boundaries,
-    flash_keywords,
     replaces_attention,
     variable_length_kernel,
 )
 from looptrainer._compat.callbacks import (
     admit_new_callbacks,
     callback_states,
-    early_stoppers,
     fire_late_save,
-    has_own_callbacks,
     is_jit_handler,
-    listens,
     restore_callbacks,
-    would_stop_again,
 )
 from looptrainer._compat.data import (
     fetch_window,
@@ -63,80 +33,33 @@ from looptrainer._compat.data import (
     start_epoch,
     without_first_batches,
 )
+from looptrainer._compat.deepspeed import enable_engine_overflow_check, engine_divisor, engine_skipped, engine_updates
 from looptrainer._compat.ending import conclude, finish_push, remove_neftune
-from looptrainer._compat.evaluation_data import counted_as, first_batches, real_rows
+from looptrainer._compat.evaluation_data import counted_as
 from looptrainer._compat.features import FEATURES
-from looptrainer._compat.handover import (
-    Handover,
-    apply_arguments,
-    count_updates,
-    ensure_scheduler,
-    load_optimizer,
-    prepare,
-    reason_for_stock_loop,
-    resumed_batch_size,
-    spans_nodes,
-)
 from looptrainer._compat.jobs import (
-    dequantised,
     device_arguments,
-    generative_class,
-    is_quantised,
     job_arguments,
     keep_differentiable,
-    longest_input,
     mixed_precision,
     runs_jobs,
 )
 from looptrainer._compat.loaders import (
-    Anatomy,
-    anatomy,
     first_batch,
     forget_position,
     in_saved_order,
-    is_worker_watch,
-    named_parts,
     order_follows_batch_size,
     order_of,
-    position_keeper,
     skips_in_own_way,
-    starts_afresh,
-    workers_hold_position,
 )
 from looptrainer._compat.models import (
     autocasts,
-    bare_optimizer,
-    can_generate,
-    needs_closure,
     predicts_next_token,
     processor,
-    saves_adapter,
-    size_remembered,
     tokenizer,
-    tokenizer_of,
     trains_plainly,
-    uncompiled,
-    watches_operations,
 )
-from looptrainer._compat.parallel import (
-    backward_scaled,
-    engine_divisor,
-    engine_verdict,
-    shards_sequences,
-    splits_model,
-    watch_engine,
-)
-from looptrainer._compat.peers import (
-    counters_noted,
-    foreign_method,
-    fuses_head,
-    is_sft,
-    load_peer_state,
-    may_detach_outputs,
-    peer_state,
-    refuses_outputs,
-    rounds_base_weights,
-)
+from looptrainer._compat.parallel import has_sharding_back_end, shards_sequences, splits_model
 from looptrainer._compat.releases import coverage, installed
 from looptrainer._compat.reporting import (
     count_tokens_after,
@@ -151,21 +74,25 @@ from looptrainer._compat.reporting import (
     tokens_seen,
 )
 from looptrainer._compat.saving import (
-    best_metric_name,
     chooses_saved_tensors,
     deferred_states,
     has_own_rotation,
     large_files_deferred,
     listed_by_subclass,
+    on_save_replaced,
+    push_replaced,
     rotate_own,
     rotation_withheld,
+    save_checkpoint_replaced,
     save_redirected,
+    save_weights_replaced,
     subclass_best,
     weights_on_each_node,
 )
 from looptrainer._compat.scaling import (
     backward,
     backward_divisor,
+    backward_scaled,
     count_argument,
     count_delivered,
     count_keyword,
@@ -181,35 +108,73 @@ from looptrainer._compat.scaling import (
     rank_factor,
     short_window_fault,
     smoother_lacks_count,
-    stock_divisors,
+    trainer_divisors,
+)
+from looptrainer._compat.signatures import (
+    accept_other_signatures,
+    call_trainer,
+    named_arguments,
+    with_any_signature,
+    withheld,
 )
 from looptrainer._compat.step import (
     add_loss,
     adopt_optimizer,
-    clip_gradients,
-    clip_measured,
-    clips_plainly,
-    finish_scaler,
+    clip_grad_norm,
     fire,
-    gradient_is_finite,
-    gradient_norms,
     gradient_sync,
     is_out_of_memory,
-    optimizer_state,
-    scales_loss,
-    start_scaler,
-    step_optimizer,
-    step_scheduler,
+    learning_rate,
+    sharded_tensors_allowed,
+    steps_on_metric,
     sync_fault,
+)
+from looptrainer._compat.swaps import (
+    compute_loss_replaced,
+    count_not_for_model,
+    forward_replaced,
+    hydra_config_set,
+    hydra_logger_disabled,
+    label_smoother_replaced,
+    log_replaced,
+    loss_without_labels,
+    next_train_call_skipped,
+    outputs_observed,
+    prediction_step_replaced,
+    prepare_inputs_replaced,
+    size_remembered,
+    source_replaced,
+    train_begin_replaced,
+    warmup_steps_replaced,
+    weight_replaced,
+    worker_seed_not_drawn,
+    workers_started_with,
+)
+from looptrainer._compat.trainer_setup import (
+    TrainerSetup,
+    apply_arguments,
+    ensure_scheduler,
+    length_known,
+    load_optimizer,
+    prepare,
+    reason_for_trainer_loop,
+    resumed_batch_size,
+    start_without_data,
+)
+from looptrainer._compat.trl import (
+    counters_restored,
+    foreign_method,
+    fuses_head,
+    is_sft,
+    load_peer_state,
+    may_detach_outputs,
+    peer_state,
+    refuses_outputs,
+    rounds_base_weights,
 )
 from looptrainer._compat.weights import (
     converted_weights,
-    dense_parts,
     engine_loads_weights,
-    is_quantised_weight,
     load_without_code,
-    local_shard,
-    never_saved,
     shards_weights,
-    weights_as_pretrained,
 )

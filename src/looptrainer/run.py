@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
     from torch.utils.data import DataLoader
 
-__all__ = ["Plan", "Run", "Window"]
+__all__ = ["Plan", "Run", "Step", "Window"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +44,29 @@ class Window:
 
 
 @dataclass(eq=False, kw_only=True)
+class Step:
+    """The record of one step. `begin_step` makes it, and `apply_gradients` fills in all but the loss.
+
+    Attributes:
+        window: The step's micro-batches.
+        loss: The window's loss, as `compute_gradients` returned it. From `apply_gradients` on it is a detached tensor.
+        grad_norm: What `clip_gradients` returned.
+        learning_rate: The rate of this update. If it is set before `apply_gradients`, it is used for this update in
+            place of the schedule's.
+        updated: Whether the weights were updated. They are not if a gradient was not finite, or if `optimizer_step`
+            returned `False`.
+        interrupted: A callback stopped the epoch between two micro-batches, so the step is dropped and not counted.
+    """
+
+    window: Window
+    loss: Tensor | float | None = None
+    grad_norm: Tensor | None = None
+    learning_rate: float | None = None
+    updated: bool = False
+    interrupted: bool = False
+
+
+@dataclass(eq=False, kw_only=True)
 class Run:
     """One attempt at training. The step count is not here: it is `trainer.state.global_step`.
 
@@ -56,6 +79,7 @@ class Run:
         plan: The length of the run. Set by `prepare`.
         epoch: The index of the current epoch, from 0.
         position: Micro-batches of this epoch drawn so far, those before a resume included.
+        step: The record of the step in progress, or else of the last one. `None` before the first.
     """
 
     checkpoint: str | None = None
@@ -66,3 +90,4 @@ class Run:
     plan: Plan = field(init=False, repr=False)
     epoch: int = 0
     position: int = 0
+    step: Step | None = field(default=None, init=False, repr=False)

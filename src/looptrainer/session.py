@@ -13,18 +13,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
-from transformers import Trainer
 
 from looptrainer import compat
-from looptrainer._notices import logger
+from looptrainer._loop import lifecycle
 from looptrainer._session import weights
-from looptrainer._session.chance import Chance
-from looptrainer._session.crew import LossFunction, SessionCrew
+from looptrainer._session.accumulation import Accumulator
+from looptrainer._session.batching import window_of
 from looptrainer._session.export import export
-from looptrainer._session.intake import window_of
-from looptrainer._session.state import State
-from looptrainer._shadow import shadow
+from looptrainer._session.rng import IsolatedRNG
+from looptrainer._session.state import StateFile
+from looptrainer._step.loss_hooks import LossFunction
+from looptrainer._utils.logging import logger
+from looptrainer._utils.models import uncompiled
 from looptrainer.run import Run
 from looptrainer.trainer import LoopTrainer
 
@@ -63,13 +63,13 @@ class TrainingSession:
     def __init__(self, trainer: LoopTrainer, *, max_steps: int) -> None:
         """The schedule is built for `max_steps` updates."""
         _check(trainer, max_steps)
-        self._trainer: Any = trainer
+        self._trainer = trainer
         self._max_steps, self._run, self._lock = max_steps, Run(), threading.Lock()
         self._failure: str | None = None
         self._closed = False
-        self._chance = Chance(trainer)
+        self._rng = IsolatedRNG(trainer)
         try:
-            with self._chance.drawing(lasting=True):
+            with self._rng.drawing(lasting=True):
                 self._set_up()
         except BaseException:
             self._release()
@@ -83,7 +83,7 @@ class TrainingSession:
     @property
     def pending_batches(self) -> int:
         """Micro-batches since the last update."""
-        return len(self._crew.pending.batches)
+        return len(self._accumulator.pending.batches)
 
     @property
     def max_steps(self) -> int:
@@ -105,7 +105,7 @@ class TrainingSession:
         """The loss without dropout. Changes no weight, gradient or generator."""
         with self._call(draws=False):
             window, tokens = self._window(rows, self._trainer.args.per_device_eval_batch_size, loss_fn)
-            return _result(*self._crew.measure(window, loss_fn), tokens)
+            return _result(*self._accumulator.measure(window, loss_fn), tokens)
 
     def forward_backward(self, rows: Any, loss_fn: LossFunction | None = None) -> ForwardResult:
         """Add the rows' gradient to what is pending.
@@ -114,24 +114,24 @@ class TrainingSession:
         that and a dict of metrics.
         """
         with self._call():
-            crew = self._crew
+            accumulator = self._accumulator
             self._require_steps_left()
-            if crew.defers and self.pending_batches and loss_fn != crew.pending.loss_fn:
+            if accumulator.defers and self.pending_batches and loss_fn != accumulator.pending.loss_fn:
                 raise ValueError(
                     f"{type(self._trainer).__name__} has phases that take a whole window, so every call before an "
                     "update needs the same loss_fn: one function object, or none."
                 )
             window, tokens = self._window(rows, self._trainer.args.per_device_train_batch_size, loss_fn)
             with self._changing("forward_backward"):
-                crew.announce()
-            if crew.defers and loss_fn is None and not crew.has_loss(window):
+                accumulator.announce()
+            if accumulator.defers and loss_fn is None and not accumulator.has_loss(window):
                 result = ForwardResult(math.nan, tokens, {})
-            elif crew.defers:
-                result = _result(*crew.measure(window, loss_fn), tokens)
+            elif accumulator.defers:
+                result = _result(*accumulator.measure(window, loss_fn), tokens)
             else:
                 with self._changing("forward_backward"):
-                    result = _result(*crew.backpropagate(window, loss_fn), tokens)
-            crew.keep(window, loss_fn)
+                    result = _result(*accumulator.backpropagate(window, loss_fn), tokens)
+            accumulator.pending.add(window, loss_fn)
             return result
 
     def optim_step(self, learning_rate: float | None = None) -> int:
@@ -149,8 +149,8 @@ class TrainingSession:
             if not self.pending_batches:
                 raise RuntimeError("Nothing is pending. Call forward_backward() before optim_step().")
             with self._changing("optim_step"):
-                self._crew.announce()
-                self._crew.make_update(rate)
+                self._accumulator.announce()
+                self._accumulator.update(rate)
             return self.step
 
     # Saving and loading
@@ -172,10 +172,10 @@ class TrainingSession:
         """Start a fresh session from the weights of a session state, a checkpoint, a model or an adapter."""
         with self._call(draws=False):
             self._require_fresh("load_weights")
-            load = weights.loader(compat.uncompiled(self.model), Path(folder))
+            load = weights.loader(uncompiled(self.model), Path(folder))
             with self._changing("load_weights"):
                 load()
-                if self._crew.overrides("prepare", "init_state"):  # which may keep a copy of the weights
+                if self._trainer._loop_overrides("prepare", "init_state"):  # which may keep a copy of the weights
                     self._set_up(again=True)
 
     def export_weights(self, folder: Folder, checkpoint: Folder | None = None) -> None:
@@ -184,7 +184,7 @@ class TrainingSession:
             if self.pending_batches:
                 raise RuntimeError("Gradients are pending. Call optim_step() before export_weights().")
             if checkpoint is None:
-                self._crew.saver.require_finite_weights()
+                self._accumulator.loop.checkpoints.require_finite_weights()
             export(self._trainer, Path(folder), None if checkpoint is None else Path(checkpoint))
 
     # The end
@@ -207,49 +207,32 @@ class TrainingSession:
                 if self.pending_batches and finalize:
                     logger.warning(f"The session was closed with {self.pending_batches} micro-batches pending.")
                 if finalize:
-                    self._crew.announce()
+                    self._accumulator.announce()
+                    lifecycle.finish_saving(self._accumulator.loop)
                     self._trainer.finalize(self._run)
+                    self._trainer.end_training(self._run)  # Nothing happens if finalize has called it.
             finally:
                 self._release()
 
     # Inside
 
     def _set_up(self, again: bool = False) -> None:
-        """Stock's `train()` has work to do before its loop, so that is entered, with `prepare` as the loop."""
-        trainer, run = self._trainer, self._run
-        nothing: Any = range(self._max_steps * trainer.args.gradient_accumulation_steps)
-
-        def prepare(batch_size: int | None = None, **others: Any) -> None:
-            trainer.prepare(run)
-            if trainer._loop_crew is None:
-                raise RuntimeError(f"{type(trainer).__name__}.prepare must call super().prepare(run).")
-            trainer.init_state(run)
-
-        with (
-            shadow(trainer._loop_residents, "crew_class", SessionCrew),
-            shadow(trainer.args, "max_steps", self._max_steps),
-            shadow(trainer.args, "auto_find_batch_size", False),
-            shadow(trainer, "get_train_dataloader", lambda: DataLoader(nothing, collate_fn=lambda _: {})),
-            shadow(trainer, "_inner_training_loop", prepare),
-        ):
-            if again:
-                prepare()
-            else:
-                Trainer.train(trainer)
-        self._run_state = trainer.state  # a later run of the trainer gets another
-        self._crew: SessionCrew = trainer._loop_crew
-        self._crew.begin()
-        self._state = State(trainer, self._crew, self._chance)
+        """Run `prepare` and `init_state`."""
+        trainer = self._trainer
+        trainer._loop_state.in_session = True
+        compat.start_without_data(trainer, self._max_steps, partial(trainer._loop_start, self._run), again)
+        self._run_state = trainer.state  # A later run of the trainer gets another.
+        self._accumulator = Accumulator(trainer)
+        self._state = StateFile(trainer, self._accumulator, self._rng)
 
     def _release(self) -> None:
-        trainer, self._closed = self._trainer, True
-        if isinstance(crew := trainer._loop_crew, SessionCrew):
-            crew.drop_pending()
-        trainer._loop_crew = None
-        trainer._loop_residents.metrics.reset()
-        trainer._loop_residents.registry.forget_unclaimed()
-        trainer._loop_residents.locks.close()
-        trainer._loop_clean_up()
+        trainer, state, self._closed = self._trainer, self._trainer._loop_state, True
+        if "_accumulator" in vars(self):  # The set-up may have failed before it was made.
+            self._accumulator.drop_pending()
+        trainer._loop_active, state.in_session = None, False
+        state.metrics.reset()
+        state.registry.forget_unclaimed()
+        lifecycle.release(trainer)
 
     @contextmanager
     def _call(self, draws: bool = True, needs_open: bool = True) -> Iterator[None]:
@@ -263,7 +246,7 @@ class TrainingSession:
                 )
             if self._closed and needs_open:
                 raise RuntimeError("This session is closed. Open another.")
-            with self._chance.drawing(lasting=draws):
+            with self._rng.drawing(lasting=draws):
                 yield
         finally:
             self._lock.release()
@@ -294,7 +277,7 @@ class TrainingSession:
             raise RuntimeError(f"{name}() needs a fresh session, and this one has trained. Open another.")
 
 
-def _check(trainer: Any, max_steps: Any) -> None:
+def _check(trainer: LoopTrainer, max_steps: Any) -> None:
     if not isinstance(trainer, LoopTrainer):
         raise TypeError(
             f"TrainingSession needs an instance of LoopTrainer or of a class from with_loop(), not {trainer!r:.80}."
@@ -306,9 +289,9 @@ def _check(trainer: Any, max_steps: Any) -> None:
             "A TrainingSession runs in one process on one device, without FSDP or DeepSpeed. Start it without a "
             "launcher, and with one GPU in CUDA_VISIBLE_DEVICES."
         )
-    if trainer._loop_crew is not None:
+    if trainer._loop_active is not None:
         raise RuntimeError("This trainer is in train() or in another session. Close that first.")
-    if (reason := compat.reason_for_stock_loop(trainer)) is not None:
+    if (reason := compat.reason_for_trainer_loop(trainer)) is not None:
         raise ValueError(f"{type(trainer).__name__} can't be driven by a session, because {reason}.")
 
 

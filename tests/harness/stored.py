@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import save_file
 
 from looptrainer import LoopTrainer
-from looptrainer._checkpoint import codec
+from looptrainer._utils import codec
 from tests.harness.architectures import padded, rows_for, tiny
 from tests.harness.case import Case, isolated, looping
 from tests.harness.oracle import flat

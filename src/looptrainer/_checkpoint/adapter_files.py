@@ -11,8 +11,12 @@ import torch
 from safetensors.torch import save_file
 
 from looptrainer import compat
-from looptrainer._checkpoint import disk, files, weights
+from looptrainer._checkpoint import files, weights
 from looptrainer._checkpoint.weights import Tensors
+from looptrainer._utils import disk
+from looptrainer._utils.adapters import has_adapter
+from looptrainer._utils.models import saves_adapter
+from looptrainer._utils.tensors import is_quantised_weight
 
 _PREFIX = "base_model.model."
 # It is put into the config's `auto_mapping`, the one field that PEFT keeps on the loaded model whatever it holds.
@@ -39,7 +43,7 @@ def find(model: Any, folder: Path) -> dict[str, Path]:
 
 def _prefix(model: Any) -> str:
     """transformers writes its own adapters under the names that they would have in a `PeftModel`."""
-    return "" if compat.saves_adapter(model) else _PREFIX
+    return "" if saves_adapter(model) else _PREFIX
 
 
 def read(model: Any, adapter: str, path: Path) -> tuple[Tensors, Tensors]:
@@ -66,7 +70,7 @@ def require_storable(model: Any, changed: Mapping[str, torch.Tensor]) -> None:
     if name := next((name for name in changed if name.startswith(merged)), None):
         raise RuntimeError(f"{name} has changed in training and has the adapter merged into it. Unmerge it to save.")
     parameters = dict(model.named_parameters())
-    if name := next((name for name in changed if compat.is_quantised_weight(parameters.get(name))), None):
+    if name := next((name for name in changed if is_quantised_weight(parameters.get(name))), None):
         raise RuntimeError(
             f"The quantised {name} has changed in training, and an adapter's file can't hold it. "
             "Leave quantised weights as they are, or load the base model without quantisation."
@@ -103,5 +107,5 @@ def _list_in_config(path: Path, changed: Mapping[str, torch.Tensor]) -> None:
 
 def loaded_base_tensors(model: Any) -> list[str]:
     """The base model's tensors that came from the file of an adapter which an earlier run saved."""
-    configs = model.peft_config.values() if compat.has_adapter(model) else ()
+    configs = model.peft_config.values() if has_adapter(model) else ()
     return [name for config in configs for name in (config.auto_mapping or {}).get(_CHANGED_KEY, ())]

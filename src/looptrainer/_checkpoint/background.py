@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from looptrainer._modules import leaves
+from looptrainer._utils.modules import leaves
 
 
 def in_a_thread(work: Callable[[], None]) -> Future[None]:
@@ -40,7 +40,7 @@ def _tensors(state: Any) -> list[torch.Tensor] | None:
     return tensors if all(map(_is_plain, tensors)) else None
 
 
-class Copies:
+class StagingBuffers:
     """One copy in main memory, used again for each save: filling new pages takes longer than copying does."""
 
     def __init__(self) -> None:

@@ -8,14 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import psutil
 import torch
 
 from looptrainer import compat
-from looptrainer._checkpoint import adapter_files, tensors
+from looptrainer._checkpoint import adapter_files
+from looptrainer._utils import tensors
+from looptrainer._utils.adapters import has_adapter, names_outside_adapters
+from looptrainer._utils.models import never_saved, uncompiled
+from looptrainer._utils.tensors import local_shard
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
+
 
 # By model and not by trainer, since a second trainer may go on with weights that the first has moved.
 _BY_MODEL: WeakKeyDictionary[torch.nn.Module, Baseline] = WeakKeyDictionary()
@@ -47,23 +55,23 @@ class Baseline:
 
     @staticmethod
     def find(model: torch.nn.Module | None) -> Baseline | None:
-        return None if model is None else _BY_MODEL.get(compat.uncompiled(model))
+        return None if model is None else _BY_MODEL.get(uncompiled(model))
 
     def attach(self, model: torch.nn.Module) -> None:
-        _BY_MODEL[compat.uncompiled(model)] = self
+        _BY_MODEL[uncompiled(model)] = self
 
     @classmethod
-    def take(cls, trainer: Any) -> Baseline:
+    def take(cls, trainer: LoopTrainer) -> Baseline:
         """Before a checkpoint is loaded or an update is made. What is known of the model already stands."""
-        model = compat.uncompiled(trainer.model)
+        model = uncompiled(trainer.model)
         baseline = cls.find(model) or cls(model)
         baseline.attach(model)
-        baseline.skips_frozen = trainer.loop_options.save_trainable_only and not compat.has_adapter(model)
+        baseline.skips_frozen = trainer.loop_options.save_trainable_only and not has_adapter(model)
         baseline._ignores_frozen = compat.rounds_base_weights(trainer)
         if compat.shards_weights(trainer) and baseline._shards is None:
             # These are views, so they stay this process's shards while the whole weights come and go.
             frozen = {name: each for name, each in model.named_parameters() if not each.requires_grad}
-            baseline._shards = {name: compat.local_shard(each) for name, each in frozen.items()}
+            baseline._shards = {name: local_shard(each) for name, each in frozen.items()}
         new = {name: each for name, each in baseline._omissible(model).items() if not baseline._knows(name)}
         baseline._always_trained |= {_key(name) for name, each in new.items() if _is_trained(name, each)}
         baseline._changed |= baseline._always_trained | set(map(_key, adapter_files.loaded_base_tensors(model)))
@@ -83,13 +91,13 @@ class Baseline:
     def _omissible(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
         """The tensors that the weights' file may lack."""
         if self._shards is not None:
-            return self._shards if compat.has_adapter(model) else {}
-        if compat.has_adapter(model):
-            names: Collection[str] = compat.names_outside_adapters(model)
+            return self._shards if has_adapter(model) else {}
+        if has_adapter(model):
+            names: Collection[str] = names_outside_adapters(model)
         elif self.skips_frozen:
-            names = [*dict(model.named_parameters(remove_duplicate=False)), *compat.never_saved(model)]
+            names = [*dict(model.named_parameters(remove_duplicate=False)), *never_saved(model)]
         else:
-            names = compat.never_saved(model)
+            names = never_saved(model)
         state = model.state_dict(keep_vars=True) if names else {}
         return {name: state[name] for name in names if torch.is_tensor(state.get(name))}
 

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from looptrainer._checkpoint import disk, files, manifest
+from looptrainer._checkpoint import files, manifest
 from looptrainer._checkpoint.files import TRAINER_STATE
 from looptrainer._checkpoint.manifest import Manifest
+from looptrainer._utils import disk
 
 _NUMBERED = re.compile(r"checkpoint-([0-9]+)")
 

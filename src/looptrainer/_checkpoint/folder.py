@@ -21,11 +21,12 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from looptrainer._checkpoint import catalog, disk, files, manifest, validation
+from looptrainer._checkpoint import catalog, files, manifest, validation
 from looptrainer._checkpoint.background import in_a_thread
 from looptrainer._checkpoint.catalog import Entry
 from looptrainer._checkpoint.files import MANIFEST
 from looptrainer._checkpoint.manifest import Manifest
+from looptrainer._utils import disk
 
 
 def _written_by_a_run(checkpoint: Path) -> set[str]:

@@ -21,8 +21,8 @@ import psutil
 
 from looptrainer._checkpoint import manifest
 from looptrainer._checkpoint.folder import RunFolder
-from looptrainer._ranks import Ranks
-from looptrainer._refusal import Refusal
+from looptrainer._utils.distributed import Collectives
+from looptrainer._utils.errors import UsageError
 
 FILE = "_looptrainer.lock"  # Trainer's upload to the Hub leaves out names that begin so.
 _DESCRIPTORS: dict[Path, int] = {}  # of the locks that this process holds
@@ -67,10 +67,10 @@ def _is_taken(descriptor: int, path: Path) -> bool:
     return _is_running_here(manifest.read_json(path))
 
 
-def _refusal(folder: Path) -> Refusal:
+def _refusal(folder: Path) -> UsageError:
     holder = manifest.read_json(folder / FILE)
     who = f" (process {holder.get('pid')} on {holder.get('host')})" if isinstance(holder, dict) else ""
-    return Refusal(f"Another run is using {folder}{who}. Wait for it to end, or give another output_dir.")
+    return UsageError(f"Another run is using {folder}{who}. Wait for it to end, or give another output_dir.")
 
 
 def _acquire(folder: Path) -> None:
@@ -110,7 +110,7 @@ def locked(path: Path) -> Iterator[None]:
     try:
         _acquire(folder)
     except OSError as error:
-        raise Refusal(f"{path} can't be written to ({error.strerror}). Give another output_dir.") from None
+        raise UsageError(f"{path} can't be written to ({error.strerror}). Give another output_dir.") from None
     token = _HELD_BY_CALLER.set(folder)
     try:
         RunFolder(path).recover()
@@ -127,17 +127,17 @@ class FolderLocks:
         self._writes: dict[Path, bool] = {}
         self._held: list[Path] = []
 
-    def acquire(self, path: str | Path, args: Any, ranks: Ranks) -> bool:
+    def acquire(self, path: str | Path, args: Any, ranks: Collectives) -> bool:
         """Whether this process is the folder's writer. Raises on all processes if another run has the folder."""
         folder = Path(path).resolve()
         if folder not in self._writes:
             writes = args.should_save and args.process_index == 0
-            ranks.together(lambda: self._take(folder) if writes else None)
+            ranks.run_and_gather(lambda: self._take(folder) if writes else None)
             if args.save_on_each_node:
                 # Nodes that save each for itself may share a folder all the same. The first is then its writer.
-                first = ranks.collect(_identity(os.getpid()))[0]
+                first = ranks.gather(_identity(os.getpid()))[0]
                 also_writes = args.should_save and not writes and manifest.read_json(folder / FILE) != first
-                ranks.together(lambda: self._take(folder) if also_writes else None)
+                ranks.run_and_gather(lambda: self._take(folder) if also_writes else None)
                 writes = writes or also_writes
             self._writes[folder] = writes
         return self._writes[folder]

@@ -9,8 +9,9 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from looptrainer._checkpoint import disk, files
+from looptrainer._checkpoint import files
 from looptrainer._checkpoint.files import MANIFEST, TRAINER_STATE
+from looptrainer._utils import disk
 
 FORMAT = 2
 _KEYS_OF_FORMAT_1: dict[str, Any] = {

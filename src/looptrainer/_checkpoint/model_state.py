@@ -5,31 +5,36 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from looptrainer import compat
-from looptrainer._checkpoint import adapter_files, disk, state_file, tensors, weights
+from looptrainer._checkpoint import adapter_files, state_file, weights
 from looptrainer._checkpoint.baseline import Baseline
-from looptrainer._checkpoint.lineage import Lineage
+from looptrainer._checkpoint.best import BestCheckpointTracker
 from looptrainer._checkpoint.weights import Tensors
-from looptrainer._ranks import Ranks
-from looptrainer._shadow import shadow
+from looptrainer._utils import disk, tensors
+from looptrainer._utils.adapters import has_adapter, is_prompt_encoder, names_outside_adapters
+from looptrainer._utils.distributed import Collectives
+from looptrainer._utils.models import never_saved, uncompiled
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
 
 
 class ModelState:
     """What one checkpoint needs of the model besides the file that Trainer writes."""
 
-    def __init__(self, trainer: Any, baseline: Baseline) -> None:
-        self._trainer, self._model = trainer, compat.uncompiled(trainer.model)
+    def __init__(self, trainer: LoopTrainer, baseline: Baseline) -> None:
+        self._trainer, self._model = trainer, uncompiled(trainer.model)
         self._changed = baseline.changed(self._model)
         self._left_out = baseline.unchanged_parameters(self._model, self._changed) if baseline.skips_frozen else None
         adapter_files.require_storable(self._model, self._for_adapter_files())
 
     @contextmanager
     def frozen_left_out(self) -> Iterator[None]:
-        """Around the writing of the checkpoint. Only `_save` lets a caller choose the tensors."""
+        """Around the writing of the checkpoint."""
         trainer, left_out = self._trainer, self._left_out
         if left_out is None:
             yield
@@ -41,7 +46,7 @@ class ModelState:
             in_checkpoint = output_dir is not None and "checkpoint-" in Path(output_dir).name
             save(output_dir, state_dict=dict(trained) if in_checkpoint else state_dict)
 
-        with shadow(trainer, "_save", save_trained):
+        with compat.save_weights_replaced(trainer, save_trained):
             yield
 
     def complete_adapters(self, folder: Path) -> None:
@@ -50,13 +55,13 @@ class ModelState:
             adapter_files.add_base_tensors(self._model, folder, base)
 
     def _for_adapter_files(self) -> dict[str, torch.Tensor]:
-        if not compat.has_adapter(self._model) or compat.shards_weights(self._trainer):
+        if not has_adapter(self._model) or compat.shards_weights(self._trainer):
             return {}
-        return {name: each for name, each in self._changed.items() if not compat.is_prompt_encoder(name)}
+        return {name: each for name, each in self._changed.items() if not is_prompt_encoder(name)}
 
     def require_exportable(self) -> None:
         """Before `save_model`, which every process calls when the weights are sharded."""
-        if compat.shards_weights(self._trainer) and Ranks(self._trainer.accelerator).any(bool(self._changed)):
+        if compat.shards_weights(self._trainer) and Collectives(self._trainer.accelerator).any(bool(self._changed)):
             raise RuntimeError(
                 "Frozen weights have changed in training, so the adapter alone no longer fits its base model, and "
                 "under FSDP or ZeRO 3 they can't be added to its file. The checkpoints have them. To export the "
@@ -69,7 +74,7 @@ class ModelState:
             return {"shards": self._changed and {"processes": self._trainer.args.world_size, "tensors": self._changed}}
         elsewhere = set(self._for_adapter_files())
         if self._left_out is not None:
-            elsewhere = self._changed.keys() - set(compat.never_saved(self._model))
+            elsewhere = self._changed.keys() - set(never_saved(self._model))
         return {
             "weights": {name: each for name, each in self._changed.items() if name not in elsewhere},
             "frozen": {name: tensors.digest(each) for name, each in (self._left_out or {}).items()},
@@ -77,13 +82,17 @@ class ModelState:
 
 
 @contextmanager
-def exporting(trainer: Any, folder: Path, baseline: Baseline, lineage: Lineage) -> Iterator[None]:
+def exporting(
+    trainer: LoopTrainer, folder: Path, baseline: Baseline, best_tracker: BestCheckpointTracker
+) -> Iterator[None]:
     """Around `save_model`, outside of a checkpoint. A refusal comes before an earlier model is overwritten."""
-    name = baseline.first_not_finite(compat.uncompiled(trainer.model))
+    name = baseline.first_not_finite(uncompiled(trainer.model))
     if compat.shards_weights(trainer):
-        name = next(filter(None, Ranks(trainer.accelerator).collect(name)), None)
+        name = next(filter(None, Collectives(trainer.accelerator).gather(name)), None)
     if name and trainer.loop_options.nonfinite != "stock":
-        raise RuntimeError(f"The model's {name} is not finite (NaN or inf), so it is not saved. {lineage.last_good()}")
+        raise RuntimeError(
+            f"The model's {name} is not finite (NaN or inf), so it is not saved. {best_tracker.last_good()}"
+        )
     state = ModelState(trainer, baseline)
     state.require_exportable()
     try:
@@ -92,7 +101,7 @@ def exporting(trainer: Any, folder: Path, baseline: Baseline, lineage: Lineage) 
             state.complete_adapters(folder)
     except Exception as error:
         if disk.is_full(error):
-            raise disk.full_disk_error(folder, f"The model could not be saved. {lineage.last_good()}") from error
+            raise disk.full_disk_error(folder, f"The model could not be saved. {best_tracker.last_good()}") from error
         raise
 
 
@@ -107,9 +116,9 @@ def require_same_frozen(model: torch.nn.Module, digests: Mapping[str, str], sour
             )
 
 
-def load(trainer: Any, folder: Path, baseline: Baseline) -> None:
+def load(trainer: LoopTrainer, folder: Path, baseline: Baseline) -> None:
     """For a resume and for the best model, unless FSDP or DeepSpeed loads the weights."""
-    model, rank = compat.uncompiled(trainer.model), trainer.args.process_index
+    model, rank = uncompiled(trainer.model), trainer.args.process_index
     digests = state_file.read(folder, "frozen", rank) or {}
     saved, adapters = _read(model, folder)
     saved |= state_file.read(folder, "weights", rank) or {}
@@ -131,15 +140,15 @@ def load(trainer: Any, folder: Path, baseline: Baseline) -> None:
 
 
 def _may_be_missing(
-    trainer: Any, model: Any, baseline: Baseline, has_adapters: bool, digests: Mapping[str, str]
+    trainer: LoopTrainer, model: Any, baseline: Baseline, has_adapters: bool, digests: Mapping[str, str]
 ) -> tuple[set[str], set[str]]:
     """The tensors that a checkpoint leaves out while they are unchanged, and all that its file may lack."""
     if has_adapters:
-        base = {name for name in compat.names_outside_adapters(model) if not compat.is_prompt_encoder(name)}
+        base = {name for name in names_outside_adapters(model) if not is_prompt_encoder(name)}
         omitted = {name for name in base if not baseline.was_always_trained(name)}
         # An adapter's own tensors have been checked against its file already.
         return omitted, omitted | (model.state_dict().keys() - base)
-    omitted = {*digests, *compat.never_saved(model)}
+    omitted = {*digests, *never_saved(model)}
     if not compat.chooses_saved_tensors(trainer):
         return omitted, omitted
     frozen = {name for name, each in model.named_parameters(remove_duplicate=False) if not each.requires_grad}
@@ -149,7 +158,7 @@ def _may_be_missing(
 def _read(model: Any, folder: Path) -> tuple[Tensors, dict[str, Tensors | Path]]:
     """The tensors under the model's names; and each adapter's, or its file if the model has no such adapter."""
     path = weights.model_file(folder)
-    found = adapter_files.find(model, folder) if compat.has_adapter(model) else {}
+    found = adapter_files.find(model, folder) if has_adapter(model) else {}
     whole = weights.in_model_names(model, weights.read_file(path)) if path else {}
     if not found or (whole and whole.keys() <= model.state_dict().keys()):
         if path is None:
@@ -178,10 +187,10 @@ def _originals(model: Any, baseline: Baseline, omitted: set[str], saved: Tensors
     return {name: baseline.original(name) for name in stale}
 
 
-def load_after_engine(trainer: Any, folder: Path, baseline: Baseline) -> None:
+def load_after_engine(trainer: LoopTrainer, folder: Path, baseline: Baseline) -> None:
     """After FSDP or DeepSpeed has loaded a checkpoint: the changed tensors that an adapter's save leaves out."""
-    model = compat.uncompiled(trainer.model)
-    if not compat.has_adapter(model):
+    model = uncompiled(trainer.model)
+    if not has_adapter(model):
         return
     if not compat.shards_weights(trainer):
         if adapter_files.find(model, folder):
@@ -199,4 +208,4 @@ def load_after_engine(trainer: Any, folder: Path, baseline: Baseline) -> None:
         for name, value in (saved["tensors"] | _originals(model, baseline, set(own), saved["tensors"], folder)).items():
             own[name].copy_(value)
 
-    Ranks(trainer.accelerator).together(copy)
+    Collectives(trainer.accelerator).run_and_gather(copy)

@@ -3,46 +3,60 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from looptrainer import compat
+from looptrainer._utils.models import uncompiled
+from looptrainer._utils.optimizers import bare_optimizer
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
+
 
 Layout = dict[str, Any]
 
 
-def _groups(trainer: Any) -> list[list[str | list[int]]]:
+def _groups(trainer: LoopTrainer) -> list[list[str | list[int]]]:
     """Each parameter by its name, or by its shape if it is outside the model."""
-    names = {id(parameter): name for name, parameter in compat.uncompiled(trainer.model).named_parameters()}
+    names = {id(parameter): name for name, parameter in uncompiled(trainer.model).named_parameters()}
     return [[names.get(id(p), list(p.shape)) for p in group["params"]] for group in trainer.optimizer.param_groups]
 
 
-def _sizes(trainer: Any) -> list[int]:
+def _sizes(trainer: LoopTrainer) -> list[int]:
     return [len(group["params"]) for group in trainer.optimizer.param_groups]
 
 
 class OptimizerTracker:
-    """Construct it when Trainer's set-up is done. It keeps no optimizer alive, as their state is large."""
+    """Construct it when Trainer's set-up is done. It keeps no replaced optimizer alive, as their state is large."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._first_optimizer = weakref.ref(compat.bare_optimizer(trainer.optimizer))
+    def __init__(self, trainer: LoopTrainer) -> None:
+        self._trainer, self._current = trainer, trainer.optimizer
+        self._first_optimizer = weakref.ref(bare_optimizer(trainer.optimizer))
         self._first_scheduler = weakref.ref(trainer.lr_scheduler)
         self._first_sizes = _sizes(trainer)
         self._first_trained = self._trained()
         self._rebuilt_before = False
 
+    def follow_changes(self) -> None:
+        """An override or a callback may have replaced the optimizer, or taken the scheduler away."""
+        trainer = self._trainer
+        compat.ensure_scheduler(trainer)
+        if trainer.optimizer is not self._current:
+            compat.adopt_optimizer(trainer, self._current)
+            self._current = trainer.optimizer
+
     def _trained(self) -> dict[str, bool]:
-        return {name: p.requires_grad for name, p in compat.uncompiled(self._trainer.model).named_parameters()}
+        return {name: p.requires_grad for name, p in uncompiled(self._trainer.model).named_parameters()}
 
     def _replaced(self) -> dict[str, bool]:
         return {
-            "optimizer": compat.bare_optimizer(self._trainer.optimizer) is not self._first_optimizer(),
+            "optimizer": bare_optimizer(self._trainer.optimizer) is not self._first_optimizer(),
             "schedule": self._trainer.lr_scheduler is not self._first_scheduler(),
         }
 
     def _layout(self) -> Layout:
         trainer = self._trainer
-        kinds = [type(compat.bare_optimizer(trainer.optimizer)).__name__, type(trainer.lr_scheduler).__name__]
+        kinds = [type(bare_optimizer(trainer.optimizer)).__name__, type(trainer.lr_scheduler).__name__]
         return {"replaced": self._replaced(), "classes": kinds, "groups": _groups(trainer)}
 
     def layout(self) -> Layout | None:
@@ -74,7 +88,7 @@ class OptimizerTracker:
         return {name: now for name, now in self._trained().items() if now != self._first_trained.get(name, now)}
 
     def switch_parameters(self, saved: dict[str, bool]) -> None:
-        for name, parameter in compat.uncompiled(self._trainer.model).named_parameters():
+        for name, parameter in uncompiled(self._trainer.model).named_parameters():
             if name in saved:
                 parameter.requires_grad_(saved[name])
                 # After a retry in the same process it is switched already, and must still be reported as switched.

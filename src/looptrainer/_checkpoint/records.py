@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from looptrainer._checkpoint import disk, manifest
-from looptrainer._refusal import Refusal
+from looptrainer._checkpoint import manifest
+from looptrainer._utils import disk
+from looptrainer._utils.errors import UsageError
 
 
 def read(path: Path, newest: int, kinds: Mapping[str, type]) -> dict[str, Any]:
@@ -16,10 +17,12 @@ def read(path: Path, newest: int, kinds: Mapping[str, type]) -> dict[str, Any]:
     record = manifest.read_json(path)
     if isinstance(record, dict) and type(record.get("format")) is int:
         if record["format"] > newest:
-            raise Refusal(f"{path.parent} is from a newer looptrainer (format {record['format']}). Upgrade to use it.")
+            raise UsageError(
+                f"{path.parent} is from a newer looptrainer (format {record['format']}). Upgrade to use it."
+            )
         if all(isinstance(record.get(key), kind) for key, kind in kinds.items()):
             return record
-    raise Refusal(f"{path} is damaged. Restore it, or give another output_dir.")
+    raise UsageError(f"{path} is damaged. Restore it, or give another output_dir.")
 
 
 def write(path: Path, record: Mapping[str, Any]) -> None:

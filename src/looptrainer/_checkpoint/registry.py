@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
-from looptrainer._checkpoint import codec
+from looptrainer._utils import codec
 
 
 @runtime_checkable

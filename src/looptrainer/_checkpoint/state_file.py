@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from looptrainer._checkpoint import codec, manifest
+from looptrainer._checkpoint import manifest
+from looptrainer._utils import codec
 
 
 def path_of(folder: str | Path, rank: int) -> Path:

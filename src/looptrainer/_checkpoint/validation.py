@@ -8,8 +8,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from looptrainer._checkpoint import disk, files, manifest
+from looptrainer._checkpoint import files, manifest
 from looptrainer._checkpoint.files import INCOMPLETE_MARKER, MANIFEST, TRAINER_STATE
+from looptrainer._utils import disk
 
 _REWRITTEN_WITH_THE_WEIGHTS = ("config.json", "generation_config.json")
 

@@ -8,13 +8,12 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
-from itertools import accumulate
 from typing import Any
 
 import torch
 
 from looptrainer._compat.features import FEATURES
-from looptrainer._shadow import shadow
+from looptrainer._compat.patching import patch_attr
 
 _NAME = "looptrainer_per_example"
 # By the configuration's id. Not on it, where it would be copied and saved; and not by thread, since a GPU recomputes
@@ -45,7 +44,7 @@ def attention_replaced(configs: Sequence[Any], attend: Callable[..., Any]) -> It
         for config in configs:
             _ACTIVE[id(config)] = functools.partial(attend, config._attn_implementation)
             stack.callback(_ACTIVE.pop, id(config), None)
-            stack.enter_context(shadow(config, "_attn_implementation_internal", _NAME))
+            stack.enter_context(patch_attr(config, "_attn_implementation_internal", _NAME))
         yield
 
 
@@ -57,18 +56,6 @@ def attention_function(name: str | None, module: Any) -> Any:
         raise RuntimeError(f"{name} can't be run example by example")
     own = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("transformers."))
     return sys.modules[own.__module__].eager_attention_forward
-
-
-def flash_keywords(config: Any, lengths: Sequence[int], device: torch.device) -> dict[str, Any]:
-    """What tells FlashAttention where the examples of a flat row begin; nothing for any other attention."""
-    if "flash" not in (config._attn_implementation or ""):
-        return {}
-    bounds, longest = boundaries(lengths, device), max(lengths)
-    return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
-
-
-def boundaries(lengths: Sequence[int], device: torch.device) -> torch.Tensor:
-    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
 
 
 @functools.cache

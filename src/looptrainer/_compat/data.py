@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers.trainer
@@ -14,12 +14,15 @@ from transformers import Trainer, trainer_pt_utils
 from transformers.trainer_utils import has_length
 
 from looptrainer._compat.features import FEATURES, since
-from looptrainer._compat.handover import Handover
-from looptrainer._shadow import shadow
+from looptrainer._compat.patching import patch_attr
+from looptrainer._compat.trainer_setup import TrainerSetup
 from looptrainer.run import Run, Window
 
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
 
-def replay_finished_epochs(trainer: Any, run: Run) -> None:
+
+def replay_finished_epochs(trainer: LoopTrainer, run: Run) -> None:
     """Advance a sampler whose order depends on how often it was used rather than on the epoch."""
     if FEATURES.sampler_follows_epoch or trainer.args.ignore_data_skip:
         return
@@ -41,19 +44,19 @@ def set_epoch(dataloader: Any, epoch: int) -> None:
             listener.set_epoch(epoch)
 
 
-def start_epoch(trainer: Any, run: Run, handover: Handover) -> int:
+def start_epoch(trainer: LoopTrainer, run: Run, setup: TrainerSetup) -> int:
     """Tell the data which epoch begins; return the most micro-batches that the epoch may have."""
     set_epoch(run.dataloader, run.epoch)
     if not FEATURES.no_past_index and trainer.args.past_index >= 0:
-        trainer._past = None
-    if FEATURES.phased_loop and run.dataloader is handover.dataloader:  # stock measures the data once
-        return handover.epoch_length
+        trainer._past = None  # type: ignore[attr-defined]
+    if FEATURES.phased_loop and run.dataloader is setup.dataloader:  # stock measures the data once
+        return setup.epoch_length
     if has_length(run.dataloader):
         return len(run.dataloader)
     return int(run.plan.max_steps * trainer.args.gradient_accumulation_steps)
 
 
-def without_first_batches(trainer: Any, dataloader: Any, epoch: int, skip: int) -> Any:
+def without_first_batches(trainer: LoopTrainer, dataloader: Any, epoch: int, skip: int) -> Any:
     """A dataloader for one pass over the data, less its first `skip` micro-batches."""
     if FEATURES.resumed_dataloader:
         dataloader = trainer.get_resumed_dataloader(dataloader, skip)
@@ -64,28 +67,27 @@ def without_first_batches(trainer: Any, dataloader: Any, epoch: int, skip: int) 
     return dataloader
 
 
-def fetch_window(trainer: Any, batches: Iterator[Any], size: int) -> Window:
+def fetch_window(trainer: LoopTrainer, batches: Iterator[Any], size: int) -> Window:
     if not FEATURES.item_count:
         return Window(list(islice(batches, size)))
     return _fetch(trainer, trainer.get_batch_samples, batches, size)
 
 
-def recount(trainer: Any, window: Window) -> None:
+def recount(trainer: LoopTrainer, window: Window) -> None:
     """Count a window's labels again, unless a subclass has its own way of counting them."""
     if not FEATURES.item_count:
         return
-    stock_fetch: Any = Trainer.get_batch_samples
-    if window.num_items is None or getattr(trainer.get_batch_samples, "__func__", None) is stock_fetch:
-        fetch = partial(stock_fetch, trainer)
+    if window.num_items is None or not trainer._loop_overrides("get_batch_samples"):
+        fetch = partial(Trainer.get_batch_samples, trainer)
         window.num_items = _fetch(trainer, fetch, iter(window.batches), len(window.batches)).num_items
 
 
-def _fetch(trainer: Any, fetch: Any, batches: Iterator[Any], size: int) -> Window:
+def _fetch(trainer: LoopTrainer, fetch: Any, batches: Iterator[Any], size: int) -> Window:
     args = trainer.args
     if since("4.48") or not getattr(args, "average_tokens_across_devices", False):
         return Window(*fetch(batches, size, *((args.device,) if FEATURES.fetch_takes_device else ())))
     # Stock sums the count over processes even when there is none, and fails. Unneeded from 4.48.
-    with shadow(args, "average_tokens_across_devices", False):
+    with patch_attr(args, "average_tokens_across_devices", False):
         window = Window(*fetch(batches, size))
     if window.num_items is not None:
         own = torch.as_tensor(window.num_items, device=args.device)

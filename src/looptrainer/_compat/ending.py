@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from looptrainer._compat.features import FEATURES
-from looptrainer._compat.handover import Handover
+from looptrainer._compat.trainer_setup import TrainerSetup
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
 
 
 def conclude(
-    trainer: Any, handover: Handover, start_time: float, steps: int | None, more: dict[str, float]
+    trainer: LoopTrainer, setup: TrainerSetup, start_time: float, steps: int | None, more: dict[str, float]
 ) -> TrainOutput:
     """Log the run's totals, `more` among them, and load the best model, in this release's order.
 
@@ -24,7 +27,7 @@ def conclude(
     if not FEATURES.phased_loop:
         _load_best_model(trainer)
         trainer.is_in_train = False
-    output = _totals(trainer, handover, start_time, steps)
+    output = _totals(trainer, setup, start_time, steps)
     output.metrics.update(more)
 
     def train() -> None:  # the tracker takes the stage from the name of its caller
@@ -37,21 +40,21 @@ def conclude(
     return output
 
 
-def _load_best_model(trainer: Any) -> None:
+def _load_best_model(trainer: LoopTrainer) -> None:
     if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint is not None:
         if not FEATURES.best_model_needs_no_barrier:
             trainer.accelerator.wait_for_everyone()  # the main process may still be writing it
         trainer._load_best_model()
 
 
-def _totals(trainer: Any, handover: Handover, start_time: float, counted: int | None) -> TrainOutput:
+def _totals(trainer: LoopTrainer, setup: TrainerSetup, start_time: float, counted: int | None) -> TrainOutput:
     state = trainer.state
     if FEATURES.totals_exclude_resumed_steps:
-        steps = timed_steps = state.global_step - handover.first_step
-        samples = handover.samples * steps / max(state.max_steps, 1)
+        steps = timed_steps = state.global_step - setup.first_step
+        samples = setup.samples * steps / max(state.max_steps, 1)
     else:
-        steps, timed_steps, samples = state.global_step, state.max_steps, handover.samples
-    tokens = {} if handover.tokens is None else {"num_tokens": handover.tokens}
+        steps, timed_steps, samples = state.global_step, state.max_steps, setup.samples
+    tokens = {} if setup.tokens is None else {"num_tokens": setup.tokens}
     metrics = speed_metrics("train", start_time, num_samples=samples, num_steps=timed_steps, **tokens)
     trainer._total_loss_scalar += trainer._tr_loss.item()
     if counted is None:
@@ -62,13 +65,13 @@ def _totals(trainer: Any, handover: Handover, start_time: float, counted: int | 
     return TrainOutput(state.global_step, loss, {**metrics, "total_flos": state.total_flos, "train_loss": loss})
 
 
-def finish_push(trainer: Any) -> None:
+def finish_push(trainer: LoopTrainer) -> None:
     """Wait for an upload to the Hub. Every supported release has the method; it is private, so it may go."""
     if wait := getattr(trainer, "_finish_current_push", None):
         wait()
 
 
-def remove_neftune(trainer: Any) -> None:
+def remove_neftune(trainer: LoopTrainer) -> None:
     """Take the noise off the embeddings, if it is still on."""
     handle = getattr(trainer, "neftune_hook_handle", None) if FEATURES.neftune else None
     if handle is None or handle.id not in (handle.hooks_dict_ref() or ()):
@@ -78,4 +81,4 @@ def remove_neftune(trainer: Any) -> None:
             trainer.model, handle, trainer.accelerator
         )
     else:
-        trainer._deactivate_neftune(trainer.model)
+        trainer._deactivate_neftune(trainer.model)  # type: ignore[attr-defined]

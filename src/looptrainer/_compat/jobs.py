@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import transformers
 
 from looptrainer._compat.features import since
 
@@ -55,36 +54,8 @@ def mixed_precision(name: str) -> Iterator[None]:
         os.environ.update({} if before is None else {_PRECISION: before})
 
 
-def generative_class(config: Any) -> tuple[Any, bool]:
-    """The auto class that loads a model which predicts the next token, if any; and whether it takes pictures."""
-    remote, sees = getattr(config, "auto_map", None) or {}, getattr(config, "vision_config", None) is not None
-    encoder = any(name.endswith("ForMaskedLM") for name in config.architectures or ())
-    if getattr(config, "is_encoder_decoder", False) or encoder:
-        return None, False
-    for kind in (transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM):
-        if kind.__name__ in remote or type(config) in kind._model_mapping:
-            return kind, sees or kind is transformers.AutoModelForImageTextToText
-    return None, False
-
-
-def longest_input(config: Any) -> int | None:
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
-    return limit if type(limit) is int and limit > 1 else None
-
-
-def is_quantised(model: Any) -> bool:
-    return getattr(model, "hf_quantizer", None) is not None
-
-
 def keep_differentiable(model: Any) -> None:
     """On some CPUs an evaluation has bitsandbytes repack its weights, for a kernel that has no backward pass."""
     for module in model.modules():
         if getattr(module, "support_avx512bf16_for_cpu", False):
             module.support_avx512bf16_for_cpu = False
-
-
-def dequantised(model: Any) -> Any:
-    """On the CPU, as the device may be too small for it."""
-    model = model.to("cpu").dequantize()
-    vars(model).pop("peft_config", None)
-    return model

@@ -3,104 +3,19 @@
 from __future__ import annotations
 
 import copy
-import sys
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from accelerate.data_loader import BatchSamplerShard, DataLoaderDispatcher, DataLoaderShard, IterableDatasetShard
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
+from accelerate.data_loader import DataLoaderShard
+from torch.utils.data import RandomSampler
 from transformers import Trainer
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-_INNER = ("sampler", "dataset", "data_collator", "transform")
-
-
-@dataclass(frozen=True)
-class Anatomy:
-    """A dataloader, taken apart.
-
-    Attributes:
-        core: The torch dataloader that does the work, or the object itself if it is something else.
-        source: A stream, or else the sampler: what gives the order of the rows.
-        owner, slot: Where `source` is held, if rows can be taken out of it before they are batched.
-        parts: The user's objects, by names that don't depend on the number of processes.
-        rows: Rows in one micro-batch of all processes together.
-        ahead: Batches that are loaded before they are asked for.
-        dispatched: The main process reads for all.
-        in_order: All processes take their rows from one sequence, however many they are.
-        padded: A stream's last batch is filled up with rows from its first.
-        lockstep: Starting a pass or reading a batch involves all processes.
-    """
-
-    core: Any
-    source: Any
-    owner: Any
-    slot: str
-    parts: dict[str, Any]
-    rows: int
-    is_stream: bool = True
-    can_skip: bool = False
-    drop_last: bool = False
-    workers: int = 0
-    persistent: bool = False
-    ahead: int = 0
-    dispatched: bool = False
-    in_order: bool = False
-    padded: bool = False
-    lockstep: bool = False
-
-
-def anatomy(trainer: Any, dataloader: Any) -> Anatomy:
-    core, processes = getattr(dataloader, "base_dataloader", dataloader), trainer.accelerator.num_processes
-    if not isinstance(core, DataLoader):
-        return Anatomy(core, core, None, "", named_parts("dataset", core), trainer._train_batch_size * processes)
-    is_stream = isinstance(core.dataset, IterableDataset)
-    # accelerate's adapter disguises its class.
-    dispatched, prepared = (issubclass(type(dataloader), kind) for kind in (DataLoaderDispatcher, DataLoaderShard))
-    batcher: Any = core.sampler if isinstance(core.sampler, BatchSampler) else core.batch_sampler
-    shard = next((x for x in (batcher, core.dataset) if isinstance(x, (BatchSamplerShard, IterableDatasetShard))), None)
-    batcher = batcher.batch_sampler if isinstance(batcher, BatchSamplerShard) else batcher
-    holder: Any = core.dataset if isinstance(core.dataset, IterableDatasetShard) else core
-    sampler = core.sampler if batcher is None else getattr(batcher, "sampler", None)
-    parts = {"loader": core, **named_parts("batch_sampler", batcher, depth=1)}
-    for name, part in (("sampler", sampler), ("dataset", holder.dataset), ("collator", core.collate_fn)):
-        parts.update(named_parts(name, part))
-    size = getattr(shard, "batch_size", None) or getattr(batcher, "batch_size", None) or trainer._train_batch_size
-    split = getattr(dataloader if shard is None else shard, "split_batches", False)
-    drop_last = bool(getattr(batcher, "drop_last", False))
-    by_rows = batcher is not None and (is_stream or type(batcher).__iter__ is BatchSampler.__iter__)
-    return Anatomy(
-        core,
-        holder.dataset if is_stream else sampler,
-        (holder if is_stream else batcher) if by_rows else None,
-        "dataset" if is_stream else "sampler",
-        parts,
-        size * (1 if split else processes if shard is None else shard.num_processes),
-        is_stream=is_stream,
-        can_skip=not is_stream and batcher is not None,
-        drop_last=drop_last,
-        workers=core.num_workers,
-        persistent=core.num_workers > 0 and core.persistent_workers,
-        ahead=int(dispatched or prepared),
-        dispatched=dispatched and processes > 1,
-        in_order=processes == 1 or dispatched or shard is not None,
-        padded=is_stream and processes > 1 and not drop_last and (dispatched or shard is not None),
-        lockstep=processes > 1 and (dispatched or bool(getattr(dataloader, "rng_types", None))),
-    )
-
-
-def named_parts(name: str, part: Any, depth: int = 3) -> dict[str, Any]:
-    """An object, and those that it wraps under the usual names."""
-    if not hasattr(part, "__dict__") or not depth:
-        return {}
-    found = {name: part}
-    for inner in _INNER:
-        found |= named_parts(f"{name}.{inner}", vars(part).get(inner), depth - 1)
-    return found
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
 
 
 def order_of(sampler: Any) -> dict[str, int | None] | None:
@@ -130,46 +45,16 @@ def in_saved_order(sampler: Any, saved: dict[str, int | None] | None) -> Any:
     return RandomSampler(sampler.data_source, sampler.replacement, sampler.num_samples, generator)
 
 
-def _is_stateful(thing: Any) -> bool:
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
-
-
-def position_keeper(parts: Anatomy) -> Any:
-    """What can tell a stream's position and go back to it. Of dataloaders, only torchdata's can."""
-    if not (parts.is_stream and _is_stateful(parts.source)):
-        return None
-    if parts.workers:
-        return parts.core if _is_stateful(parts.core) else None
-    return parts.source
-
-
-def workers_hold_position(parts: Anatomy) -> bool:
-    """Whether a stream has a state, but only in its copies in workers that are started for each pass."""
-    in_workers = parts.is_stream and parts.workers > 0 and not parts.persistent and parts.owner is not None
-    return in_workers and _is_stateful(parts.source) and not _is_stateful(parts.core)
-
-
-def starts_afresh(keeper: Any) -> bool:
-    """Whether a pass owes nothing to the passes before it, once `forget_position` has been called."""
-    datasets = sys.modules.get("datasets")
-    return isinstance(keeper, DataLoader) or (datasets is not None and isinstance(keeper, datasets.IterableDataset))
-
-
 def forget_position(keeper: Any) -> None:
     """A stream of `datasets` would begin later passes at the loaded position too."""
     if getattr(keeper, "_starting_state_dict", None) is not None:
         keeper._starting_state_dict = None
 
 
-def skips_in_own_way(trainer: Any) -> bool:
+def skips_in_own_way(trainer: LoopTrainer) -> bool:
     """Whether a subclass has taken charge of getting a resumed dataloader to its place. From 5.25."""
     method = getattr(trainer, "get_resumed_dataloader", None)
     return getattr(method, "__func__", method) is not getattr(Trainer, "get_resumed_dataloader", None)
-
-
-def is_worker_watch(handler: Any) -> bool:
-    """Whether this is the SIGCHLD handler with which torch notices that a worker has died."""
-    return getattr(handler, "__module__", None) == "torch.utils.data._utils.signal_handling"
 
 
 def first_batch(dataloader: Any, batches: Iterator[Any]) -> list[Any]:

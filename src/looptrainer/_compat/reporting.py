@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import Trainer
 
 from looptrainer._compat.features import FEATURES
-from looptrainer._shadow import shadow
+from looptrainer._compat.patching import patch_attr
 from looptrainer.run import Run
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
+
 
 Metrics = dict[str, float]
 
 
-def count_tokens_before(trainer: Any, inputs: Any, warn: Callable[[str], None]) -> None:
+def count_tokens_before(trainer: LoopTrainer, inputs: Any, warn: Callable[[str], None]) -> None:
     """Up to 5.2 a micro-batch's tokens are counted before it runs, and callbacks can see that."""
     if FEATURES.token_count_helper or not FEATURES.token_count:
         return
@@ -40,7 +44,7 @@ def count_tokens_before(trainer: Any, inputs: Any, warn: Callable[[str], None]) 
     trainer.state.num_input_tokens_seen += int(trainer.accelerator.gather(count).sum())
 
 
-def counted_input(trainer: Any) -> str | None:
+def counted_input(trainer: LoopTrainer) -> str | None:
     """The key of the tokens in a batch, if the arguments ask for any count of them."""
     names = ("include_num_input_tokens_seen", "include_tokens_per_second")  # from 4.36, and from 4.34 to 4.57
     asked = any(getattr(trainer.args, name, False) not in (False, None, "no") for name in names)
@@ -51,12 +55,12 @@ def tokens_seen(state: Any) -> dict[str, int]:
     return {"num_input_tokens_seen": state.num_input_tokens_seen} if FEATURES.token_count else {}
 
 
-def count_tokens_after(trainer: Any, inputs: Any) -> None:
+def count_tokens_after(trainer: LoopTrainer, inputs: Any) -> None:
     if FEATURES.token_count_helper:
-        trainer._track_num_input_tokens(inputs)
+        trainer._track_num_input_tokens(inputs)  # type: ignore[no-untyped-call]
 
 
-def log_evaluate_save(trainer: Any, run: Run, grad_norm: Any, rate: float | None, start_time: float) -> None:
+def log_evaluate_save(trainer: LoopTrainer, run: Run, grad_norm: Any, rate: float | None, start_time: float) -> None:
     """Do whichever of the three `trainer.control` asks for."""
     arguments = [trainer._tr_loss, run.model, run.trial, run.epoch, run.ignore_keys_for_eval]
     if FEATURES.logs_grad_norm:
@@ -67,65 +71,57 @@ def log_evaluate_save(trainer: Any, run: Run, grad_norm: Any, rate: float | None
     trainer._maybe_log_save_evaluate(*arguments, **({"learning_rate": rate} if FEATURES.logs_given_rate else {}))
 
 
-def reports_when_idle(trainer: Any) -> bool:
-    """Whether that routine may do something although nothing is due. Stock's own does not."""
-    return getattr(trainer._maybe_log_save_evaluate, "__func__", None) is not Trainer._maybe_log_save_evaluate
+def reports_when_idle(trainer: LoopTrainer) -> bool:
+    """Whether that routine may do something although nothing is due. Trainer's own does not."""
+    return bool(trainer._loop_overrides("_maybe_log_save_evaluate"))
 
 
-def evaluates_on_start(trainer: Any) -> bool:
+def evaluates_on_start(trainer: LoopTrainer) -> bool:
     return bool(trainer.loop_options.eval_on_start or (FEATURES.eval_on_start and trainer.args.eval_on_start))
 
 
-def evaluate_on_start(trainer: Any, run: Run, phase: Callable[[], Metrics]) -> None:
-    if FEATURES.eval_on_start and evaluates_on_start(trainer):
-        with evaluation_routed(trainer, run, phase):
+def evaluate_on_start(trainer: LoopTrainer, run: Run, evaluation: Callable[..., Metrics]) -> None:
+    """By way of `_evaluate`, on the releases whose own `eval_on_start` goes that way."""
+    if FEATURES.eval_on_start:
+        with evaluation_routed(trainer, evaluation, is_due=lambda: True):
             trainer._evaluate(run.trial, run.ignore_keys_for_eval, skip_scheduler=True)
-    elif evaluates_on_start(trainer):
-        phase()
+    else:
+        evaluation(ignore_keys=run.ignore_keys_for_eval)
 
 
-def evaluate(trainer: Any, run: Run) -> Metrics:
-    """Evaluate on every evaluation set."""
+def evaluate(trainer: LoopTrainer, *args: Any, **kwargs: Any) -> Metrics:
+    """`trainer.evaluate`. Before 4.37 that takes one set, and Trainer's routine goes through a dict of them."""
+    sets = trainer.eval_dataset
+    if FEATURES.evaluates_several_sets or not isinstance(sets, dict) or args or "eval_dataset" in kwargs:
+        return {**trainer.evaluate(*args, **kwargs)}
     metrics: Metrics = {}
-    for arguments in _evaluation_calls(trainer, run):
-        metrics.update(trainer.evaluate(**arguments))
+    for name, dataset in sets.items():
+        metrics.update(trainer.evaluate(**{**kwargs, "eval_dataset": dataset, "metric_key_prefix": f"eval_{name}"}))
     return metrics
 
 
-def _evaluation_calls(trainer: Any, run: Run) -> list[dict[str, Any]]:
-    """The keywords of each call that stock makes of `evaluate` when an evaluation is due."""
-    common = {"ignore_keys": run.ignore_keys_for_eval}
-    if FEATURES.evaluates_several_sets or not isinstance(trainer.eval_dataset, dict):
-        return [common]
-    return [
-        {**common, "eval_dataset": dataset, "metric_key_prefix": f"eval_{name}"}
-        for name, dataset in trainer.eval_dataset.items()
-    ]
-
-
 @contextmanager
-def evaluation_routed(trainer: Any, run: Run, phase: Callable[[], Metrics]) -> Iterator[None]:
-    """Send stock's own call of `evaluate` to `phase`, so that stock acts on what the phase returns.
+def evaluation_routed(
+    trainer: LoopTrainer, evaluation: Callable[..., Metrics], is_due: Callable[[], bool]
+) -> Iterator[None]:
+    """While `is_due()`, send calls of `evaluate` to `evaluation`, except for those that it makes itself.
 
-    Any other call, such as a callback's on other data or the phase's own, goes where it always did.
+    Trainer's routine evaluates and acts on the metrics in one go, so `run_evaluation` can only get in between here.
     """
     plain_evaluate = trainer.evaluate
-    in_phase = False
+    sets: Any = trainer.eval_dataset
+    # The routine makes one call for anything that is not a dict, as it does for a dict from 4.37 on.
+    hides_sets = not FEATURES.evaluates_several_sets and isinstance(sets, dict)
 
-    def router(*args: Any, **kwargs: Any) -> Any:
-        nonlocal in_phase
-        calls = [] if args or in_phase else _evaluation_calls(trainer, run)
-        wanted = (kwargs.keys(), kwargs.get("metric_key_prefix"))
-        index = next((i for i, call in enumerate(calls) if (call.keys(), call.get("metric_key_prefix")) == wanted), -1)
-        if index < 0 or kwargs["ignore_keys"] is not run.ignore_keys_for_eval:
-            return plain_evaluate(*args, **kwargs)
-        if index > 0:  # the phase has already covered this set
-            return {}
-        in_phase = True
-        try:
-            return phase()
-        finally:
-            in_phase = False
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        with (
+            patch_attr(trainer, "evaluate", plain_evaluate),
+            patch_attr(trainer, "eval_dataset", sets) if hides_sets else nullcontext(),
+        ):
+            return (evaluation if is_due() else plain_evaluate)(*args, **kwargs)
 
-    with shadow(trainer, "evaluate", router):
+    with (
+        patch_attr(trainer, "evaluate", routed),
+        patch_attr(trainer, "eval_dataset", MappingProxyType(sets)) if hides_sets else nullcontext(),
+    ):
         yield

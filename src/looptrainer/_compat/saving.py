@@ -6,35 +6,59 @@ import copy
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import safetensors.torch
 import torch
 from transformers import PreTrainedModel, Trainer
 
-from looptrainer._compat.adapters import has_adapter
 from looptrainer._compat.features import FEATURES
-from looptrainer._compat.models import uncompiled
-from looptrainer._shadow import shadow
+from looptrainer._compat.patching import patch_attr
+from looptrainer._utils.adapters import has_adapter
+from looptrainer._utils.models import uncompiled
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
+
 
 Job = Callable[[Path], None]
 Take = Callable[[Any], Any]
 
 
-def _class_overrides(trainer: Any, *names: str) -> bool:
+def _class_overrides(trainer: LoopTrainer, *names: str) -> bool:
     """LoopTrainer's own methods don't count."""
     methods = {name: getattr(type(trainer), name, None) for name in names}
     others = (method for name, method in methods.items() if method is not getattr(Trainer, name, None))
     return any(getattr(method, "__module__", None) != "looptrainer.trainer" for method in others)
 
 
-def chooses_saved_tensors(trainer: Any) -> bool:
+def chooses_saved_tensors(trainer: LoopTrainer) -> bool:
     """Whether a subclass writes the weights' file in its own way, as many do to leave frozen weights out."""
     return _class_overrides(trainer, "_save", "save_model")
 
 
+def save_checkpoint_replaced(trainer: LoopTrainer, function: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Subclasses write files before and after `super()._save_checkpoint`, and those belong to the transaction."""
+    return patch_attr(trainer, "_save_checkpoint", function)
+
+
+def on_save_replaced(trainer: LoopTrainer, function: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Trainer fires `on_save` right after its call to save, when a background save is not whole yet."""
+    return patch_attr(trainer.callback_handler, "on_save", function)
+
+
+def push_replaced(trainer: LoopTrainer, function: Callable[[str], None]) -> AbstractContextManager[None]:
+    """Trainer starts the upload inside `_save_checkpoint`, from a folder that is still to be renamed."""
+    return patch_attr(trainer, "_push_from_checkpoint", function)
+
+
+def save_weights_replaced(trainer: LoopTrainer, function: Callable[..., None]) -> AbstractContextManager[None]:
+    """Only `_save` lets a caller choose the tensors, and `_save_checkpoint` hands it none."""
+    return patch_attr(trainer, "_save", function)
+
+
 @contextmanager
-def save_redirected(trainer: Any, run_dir: str | None, before_state: Callable[[], None]) -> Iterator[None]:
+def save_redirected(trainer: LoopTrainer, run_dir: str | None, before_state: Callable[[], None]) -> Iterator[None]:
     """Have stock write into `run_dir`, call `before_state` just before it writes its state, and rotate nothing."""
     write_state = trainer.state.save_to_json
     with ExitStack() as stack:
@@ -43,51 +67,48 @@ def save_redirected(trainer: Any, run_dir: str | None, before_state: Callable[[]
             before_state()
             write_state(path)
             # No sooner, as the arguments are saved too. From 5.2 this is the only way to stop the rotation.
-            stack.enter_context(shadow(trainer.args, "save_total_limit", None))
+            stack.enter_context(patch_attr(trainer.args, "save_total_limit", None))
 
-        stack.enter_context(shadow(trainer.state, "save_to_json", write_repaired_state))
+        stack.enter_context(patch_attr(trainer.state, "save_to_json", write_repaired_state))
         if run_dir is not None:
-            stack.enter_context(shadow(trainer, "_get_output_dir", lambda trial: run_dir))
+            stack.enter_context(patch_attr(trainer, "_get_output_dir", lambda trial: run_dir))
         yield
 
 
-def weights_on_each_node(trainer: Any) -> AbstractContextManager[None]:
+def weights_on_each_node(trainer: LoopTrainer) -> AbstractContextManager[None]:
     """Later 5.x releases write a model on the first node only, whatever `save_on_each_node` says."""
     model, args = uncompiled(trainer.model), trainer.args
     sharded = trainer.is_fsdp_enabled or getattr(trainer, "is_distributed_loading_by_transformers", False)
     if not (args.save_on_each_node and hasattr(model, "should_save_on_this_rank")) or sharded:
         return nullcontext()
-    return shadow(model, "should_save_on_this_rank", lambda is_main_process: is_main_process and args.should_save)
+    return patch_attr(model, "should_save_on_this_rank", lambda is_main_process: is_main_process and args.should_save)
 
 
-def rotation_withheld(trainer: Any) -> AbstractContextManager[None]:
+def rotation_withheld(trainer: LoopTrainer) -> AbstractContextManager[None]:
     """For a subclass that calls the method itself. Unneeded from 5.2."""
     if FEATURES.sort_checkpoints_function:
         return nullcontext()
-    return shadow(trainer, "_rotate_checkpoints", lambda *args, **kwargs: None)
+    return patch_attr(trainer, "_rotate_checkpoints", lambda *args, **kwargs: None)
 
 
-def has_own_rotation(trainer: Any) -> bool:
+def has_own_rotation(trainer: LoopTrainer) -> bool:
     return not FEATURES.sort_checkpoints_function and _class_overrides(
         trainer, "_rotate_checkpoints", "_sorted_checkpoints"
     )
 
 
-def rotate_own(trainer: Any, run_dir: str) -> None:
-    trainer._rotate_checkpoints(use_mtime=True, output_dir=run_dir)
+def rotate_own(trainer: LoopTrainer, run_dir: str) -> None:
+    trainer._rotate_checkpoints(use_mtime=True, output_dir=run_dir)  # type: ignore[attr-defined]
 
 
-def listed_by_subclass(trainer: Any, run_dir: str) -> list[str] | None:
+def listed_by_subclass(trainer: LoopTrainer, run_dir: str) -> list[str] | None:
     """The checkpoints that a subclass lets be deleted, if it has a say."""
-    return trainer._sorted_checkpoints(output_dir=run_dir) if has_own_rotation(trainer) else None
+    if not has_own_rotation(trainer):
+        return None
+    return list(trainer._sorted_checkpoints(output_dir=run_dir))  # type: ignore[attr-defined]
 
 
-def best_metric_name(trainer: Any) -> str | None:
-    name: str | None = trainer.args.metric_for_best_model
-    return name if name is None or name.startswith("eval_") else f"eval_{name}"
-
-
-def subclass_best(trainer: Any) -> str | None:
+def subclass_best(trainer: LoopTrainer) -> str | None:
     """The checkpoint that a subclass with its own idea of the best has named."""
     if not _class_overrides(trainer, "_determine_best_metric"):
         return None
@@ -96,7 +117,7 @@ def subclass_best(trainer: Any) -> str | None:
     return best
 
 
-def _defers_weights(trainer: Any) -> bool:
+def _defers_weights(trainer: LoopTrainer) -> bool:
     """Not if any code might read the live weights: a subclass's, a quantizer's or a wrapper's. Nor if they're few."""
     model = uncompiled(trainer.model)
     special = getattr(model, "is_quantized", False) or hasattr(model, "_hf_hook") or hasattr(model, "module")
@@ -104,19 +125,19 @@ def _defers_weights(trainer: Any) -> bool:
     return trainer.args.should_save and not (special or few or chooses_saved_tensors(trainer))
 
 
-def _defers_optimizer(trainer: Any) -> bool:
+def _defers_optimizer(trainer: LoopTrainer) -> bool:
     saves = trainer.args.should_save and not getattr(trainer.args, "save_only_model", False)  # from 4.36
     return saves and not _class_overrides(trainer, "_save_optimizer_and_scheduler")
 
 
-def deferred_states(trainer: Any) -> list[Any]:
+def deferred_states(trainer: LoopTrainer) -> list[Any]:
     """What `large_files_deferred` takes copies of."""
-    owners = [trainer.model] * _defers_weights(trainer) + [trainer.optimizer] * _defers_optimizer(trainer)
-    return [owner.state_dict() for owner in owners]
+    owners = (trainer.model, _defers_weights(trainer)), (trainer.optimizer, _defers_optimizer(trainer))
+    return [owner.state_dict() for owner, deferred in owners if deferred]
 
 
 @contextmanager
-def large_files_deferred(trainer: Any, folder: Path, take: Take, jobs: list[Job]) -> Iterator[None]:
+def large_files_deferred(trainer: LoopTrainer, folder: Path, take: Take, jobs: list[Job]) -> Iterator[None]:
     """Have stock write all but the weights and the optimizer's state, and add jobs that write copies of those."""
     with ExitStack() as stack:
         if _defers_weights(trainer):
@@ -124,14 +145,14 @@ def large_files_deferred(trainer: Any, folder: Path, take: Take, jobs: list[Job]
             stack.enter_context((_pretrained_deferred if pretrained else _module_deferred)(trainer, take, jobs))
         optimizer = take(trainer.optimizer.state_dict()) if _defers_optimizer(trainer) else None
         if optimizer is not None:
-            stack.enter_context(shadow(trainer.optimizer, "state_dict", dict))
+            stack.enter_context(patch_attr(trainer.optimizer, "state_dict", dict))
         yield
     if optimizer is not None:
         (folder / "optimizer.pt").unlink()
         jobs.append(lambda final: torch.save(optimizer, final / "optimizer.pt"))
 
 
-def _pretrained_deferred(trainer: Any, take: Take, jobs: list[Job]) -> AbstractContextManager[None]:
+def _pretrained_deferred(trainer: LoopTrainer, take: Take, jobs: list[Job]) -> AbstractContextManager[None]:
     model = uncompiled(trainer.model)
     save, is_patched = model.save_pretrained, "save_pretrained" in vars(model)
 
@@ -143,7 +164,7 @@ def _pretrained_deferred(trainer: Any, take: Take, jobs: list[Job]) -> AbstractC
             save_copy = save if is_patched else _with_own_configuration(model).save_pretrained
             jobs.append(lambda folder: save_copy(str(folder), state_dict=copied, **options))
 
-    return shadow(model, "save_pretrained", save_later)
+    return patch_attr(model, "save_pretrained", save_later)
 
 
 def _with_own_configuration(model: Any) -> Any:
@@ -154,7 +175,7 @@ def _with_own_configuration(model: Any) -> Any:
     return twin
 
 
-def _module_deferred(trainer: Any, take: Take, jobs: list[Job]) -> AbstractContextManager[None]:
+def _module_deferred(trainer: LoopTrainer, take: Take, jobs: list[Job]) -> AbstractContextManager[None]:
     """Stock writes a plain module's file itself. Given nothing to put in it, it shows the file's name and form."""
     save = trainer._save
 
@@ -173,4 +194,4 @@ def _module_deferred(trainer: Any, take: Take, jobs: list[Job]) -> AbstractConte
             jobs.append(lambda folder: torch.save(copied, folder / empty.name))
         empty.unlink()
 
-    return shadow(trainer, "_save", save_later)
+    return patch_attr(trainer, "_save", save_later)

@@ -7,13 +7,18 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers.trainer
 from transformers import PreTrainedModel
 
+from looptrainer._compat.deepspeed import engine_updates
 from looptrainer._compat.features import FEATURES
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
+
 
 Tensors = dict[str, Any]
 
@@ -22,10 +27,6 @@ def load_without_code(path: Path) -> Any:
     """From 4.52 transformers refuses a torch whose `weights_only` can be got round."""
     getattr(transformers.trainer, "check_torch_load_is_safe", lambda: None)()
     return torch.load(path, "cpu", weights_only=True)
-
-
-def never_saved(model: Any) -> Collection[str]:
-    return getattr(model, "_keys_to_ignore_on_save", None) or ()
 
 
 def converted_weights(model: Any, saved: Tensors, own: Collection[str]) -> Iterator[Tensors]:
@@ -77,47 +78,15 @@ def _convert(model: Any, saved: Tensors, own: Collection[str], conversions: list
     return result
 
 
-def weights_as_pretrained(model: Any, folder: Path) -> Tensors | None:
-    """The folder's weights as `from_pretrained` names them; `None` if it fails, or makes up or drops any."""
-    try:
-        loaded, report = type(model).from_pretrained(folder, output_loading_info=True)
-    except Exception:  # The caller has a better message.
-        return None
-    return None if report["missing_keys"] or report["unexpected_keys"] else dict(loaded.state_dict())
-
-
-def shards_weights(trainer: Any) -> bool:
+def shards_weights(trainer: LoopTrainer) -> bool:
     """Whether each process holds only a part of each weight."""
-    plugin = getattr(trainer.accelerator.state, "deepspeed_plugin", None) if trainer.is_deepspeed_enabled else None
+    plugin = getattr(trainer.accelerator.state, "deepspeed_plugin", None) if engine_updates(trainer) else None
     by_loading = getattr(trainer, "is_distributed_loading_by_transformers", False)
     return bool(trainer.is_fsdp_enabled or by_loading or (plugin is not None and plugin.zero_stage == 3))
 
 
-def engine_loads_weights(trainer: Any) -> bool:
+def engine_loads_weights(trainer: LoopTrainer) -> bool:
     """Whether Trainer leaves a checkpoint's weights to FSDP, DeepSpeed, tensor parallelism or SageMaker."""
     sagemaker = transformers.trainer.is_sagemaker_mp_enabled()  # type: ignore[attr-defined]
     by_tensor = (getattr(trainer.model, "tp_size", None) or 1) > 1
-    return bool(trainer.is_deepspeed_enabled or sagemaker or by_tensor or shards_weights(trainer))
-
-
-def local_shard(tensor: Any) -> torch.Tensor:
-    """What this process holds of it, under ZeRO 3 and under FSDP 2."""
-    part = tensor if getattr(tensor, "ds_tensor", None) is None else tensor.ds_tensor
-    local: torch.Tensor = part.detach().to_local() if hasattr(part, "to_local") else part.data
-    return local
-
-
-def dense_parts(value: Any) -> list[torch.Tensor]:
-    """The plain tensors that hold its values on this process. A quantised one may have several."""
-    if not torch.is_tensor(value) or torch.nn.parameter.is_lazy(value) or value.is_meta:
-        return []
-    tensor: Any = local_shard(value)
-    if hasattr(tensor, "__tensor_flatten__"):
-        return [part for name in tensor.__tensor_flatten__()[0] for part in dense_parts(getattr(tensor, name))]
-    if tensor.is_quantized:
-        return [tensor.int_repr()]
-    return [tensor if tensor.layout is torch.strided else tensor.to_dense()] if tensor.numel() else []
-
-
-def is_quantised_weight(tensor: torch.Tensor | None) -> bool:
-    return hasattr(tensor, "quant_state") or hasattr(tensor, "SCB") or hasattr(tensor, "__tensor_flatten__")
+    return bool(engine_updates(trainer) or sagemaker or by_tensor or shards_weights(trainer))

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
-from looptrainer import compat
-from looptrainer._data.chance import Dice
+from looptrainer._utils.models import uncompiled
+from looptrainer._utils.rng_tracker import RNGTracker
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
 
 
-def of(trainer: Any) -> Dice:
+def of(trainer: LoopTrainer) -> RNGTracker:
     """Those that are attributes of the trainer, of a callback or of one of the model's modules."""
     callbacks = {f"callback {type(each).__name__}": each for each in trainer.callback_handler.callbacks}
-    modules = {f"model.{path}": module for path, module in compat.uncompiled(trainer.model).named_modules()}
+    modules = {f"model.{path}": module for path, module in uncompiled(trainer.model).named_modules()}
     owners = {"trainer": trainer, **callbacks, **modules}
-    return Dice({name.replace(":", "_"): owner for name, owner in owners.items() if "__dict__" in dir(type(owner))})
+    return RNGTracker(
+        {name.replace(":", "_"): owner for name, owner in owners.items() if "__dict__" in dir(type(owner))}
+    )

@@ -11,8 +11,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from tqdm.auto import tqdm
 
 from looptrainer import compat
-from looptrainer._data.trail import Trail
-from looptrainer._shadow import shadow
+from looptrainer._data.loader_parts import LoaderParts, position_keeper, workers_hold_position
+from looptrainer._data.pass_record import PassRecord
 
 
 class _Rows(IterableDataset[Any]):
@@ -43,19 +43,19 @@ class _Rows(IterableDataset[Any]):
             yield from self._source
 
 
-def head_batches(parts: compat.Anatomy, position: Any) -> int:
+def head_batches(parts: LoaderParts, position: Any) -> int:
     """How many batches from the pass's start come before `position`, for its last to be filled up from."""
-    if compat.workers_hold_position(parts):
+    if workers_hold_position(parts):
         return parts.padded * sum(map(bool, position["batches"]))
     return int(parts.padded and not parts.workers)
 
 
-def moved(parts: compat.Anatomy, trail: Trail, position: Any, quiet: bool) -> AbstractContextManager[None]:
+def moved(parts: LoaderParts, trail: PassRecord, position: Any, quiet: bool) -> AbstractContextManager[None]:
     """Around a pass's first batch, which is when the dataloader takes hold of its source."""
-    if position is not None and not (head_batches(parts, position) or compat.workers_hold_position(parts)):
-        compat.position_keeper(parts).load_state_dict(position)
+    if position is not None and not (head_batches(parts, position) or workers_hold_position(parts)):
+        position_keeper(parts).load_state_dict(position)
     elif parts.owner is not None and (trail.skipped_rows or position is not None):
         source = compat.in_saved_order(parts.source, trail.order)
         rows = _Rows(source, trail.skipped_rows, parts.rows * parts.padded, position, quiet or not parts.is_stream)
-        return shadow(parts.owner, parts.slot, rows)
+        return compat.source_replaced(parts.owner, parts.slot, rows)
     return nullcontext()

@@ -9,15 +9,18 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import get_worker_info
 
 from looptrainer import compat
-from looptrainer._data.chance import Dice, States
-from looptrainer._data.relay import Sender
-from looptrainer._shadow import shadow
+from looptrainer._data.loader_parts import loader_parts, named_parts
+from looptrainer._data.worker_states import WorkerStateSender
+from looptrainer._utils.rng_tracker import RNGTracker, States
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
 
 
 class Workers:
@@ -34,27 +37,27 @@ class Workers:
         self._drew.fill_(True)
 
     @contextmanager
-    def starting(self, dataloader: Any, sender: Sender | None) -> Iterator[None]:
+    def starting(self, dataloader: Any, sender: WorkerStateSender | None) -> Iterator[None]:
         """Workers take copies of these two functions when they start."""
         inside = _InWorker(dataloader.worker_init_fn, dataloader.collate_fn, self._drew, sender)
         start = partial(_start_shielded, os.getpid(), inside.start)
-        with shadow(dataloader, "worker_init_fn", start), shadow(dataloader, "collate_fn", inside.collate):
+        with compat.workers_started_with(dataloader, start, inside.collate):
             yield
 
 
-def shielded(trainer: Any, dataloader: Any) -> AbstractContextManager[None]:
+def shielded(trainer: LoopTrainer, dataloader: Any) -> AbstractContextManager[None]:
     """For an evaluation during training, whose workers have to outlive a signal too."""
-    parts = compat.anatomy(trainer, dataloader) if trainer.is_in_train else None
+    parts = loader_parts(trainer, dataloader) if trainer.is_in_train else None
     if parts is None or not parts.workers:
         return nullcontext()
-    return shadow(parts.core, "worker_init_fn", partial(_start_shielded, os.getpid(), parts.core.worker_init_fn))
+    return compat.workers_started_with(parts.core, partial(_start_shielded, os.getpid(), parts.core.worker_init_fn))
 
 
 class _InWorker:
-    def __init__(self, start: Any, collate: Any, drew: torch.Tensor, sender: Sender | None) -> None:
+    def __init__(self, start: Any, collate: Any, drew: torch.Tensor, sender: WorkerStateSender | None) -> None:
         self._start, self._collate, self._drew, self._sender = start, collate, drew, sender
         self._worker = 0
-        self._dice: Dice | None = None
+        self._rng: RNGTracker | None = None
         self._states: States = {}
 
     def start(self, worker: int) -> None:
@@ -62,18 +65,18 @@ class _InWorker:
         if self._start is not None:
             self._start(worker)
         if (info := get_worker_info()) is not None:
-            self._dice = Dice({**compat.named_parts("dataset", info.dataset), **compat.named_parts("c", self._collate)})
-            self._states = self._dice.states()
+            self._rng = RNGTracker({**named_parts("dataset", info.dataset), **named_parts("c", self._collate)})
+            self._states = self._rng.states()
 
     def collate(self, rows: Any) -> Any:
         batch = self._collate(rows)
         if self._sender is not None:
             self._sender.send(self._worker)
-        if self._dice is not None:
-            self._dice.search()
-            if self._dice.states() != self._states:
+        if self._rng is not None:
+            self._rng.search()
+            if self._rng.states() != self._states:
                 self._drew.fill_(True)
-                self._dice = None
+                self._rng = None
         return batch
 
 

@@ -5,15 +5,20 @@ from __future__ import annotations
 import copy
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from safetensors.torch import save_file
 from transformers import PreTrainedModel
 
 from looptrainer import compat
-from looptrainer._checkpoint import disk
 from looptrainer._session import weights
+from looptrainer._utils import disk
+from looptrainer._utils.adapters import merged
+from looptrainer._utils.models import saves_adapter, uncompiled
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
 
 
 def _on_cpu(model: torch.nn.Module) -> Any:
@@ -26,9 +31,9 @@ def _on_cpu(model: torch.nn.Module) -> Any:
     return copy.deepcopy(model, copies)
 
 
-def export(trainer: Any, folder: Path, checkpoint: Path | None) -> None:
+def export(trainer: LoopTrainer, folder: Path, checkpoint: Path | None) -> None:
     """`folder` appears whole, or not at all."""
-    model = compat.uncompiled(trainer.model)
+    model = uncompiled(trainer.model)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} exists and is not an empty folder. Export to a new one.")
     if not all(parameter.is_floating_point() or parameter.is_complex() for parameter in model.parameters()):
@@ -36,8 +41,8 @@ def export(trainer: Any, folder: Path, checkpoint: Path | None) -> None:
     model = _on_cpu(model)
     if checkpoint is not None:
         weights.loader(model, checkpoint)()
-    if compat.saves_adapter(model):
-        model = compat.merged(model)
+    if saves_adapter(model):
+        model = merged(model)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
         staged = Path(scratch, "model")

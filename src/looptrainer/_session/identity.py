@@ -5,9 +5,15 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from enum import Enum
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from looptrainer import compat
+from looptrainer._utils.adapters import adapter_settings
+from looptrainer._utils.models import configuration_of, core_model, uncompiled
+from looptrainer._utils.optimizers import bare_optimizer
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
+
 
 _ARGUMENTS = [
     *("per_device_train_batch_size", "max_grad_norm", "bf16", "fp16", "label_smoothing_factor", "neftune_noise_alpha"),
@@ -43,9 +49,9 @@ def flattened(prefix: str, values: Mapping[Any, Any]) -> Identity:
     return result
 
 
-def identity(trainer: Any, declared: list[dict[str, Any]]) -> Identity:
+def identity(trainer: LoopTrainer, declared: list[dict[str, Any]]) -> Identity:
     """Of a session that has done nothing yet. `declared` has the optimizer's settings for each group."""
-    model, core, args = compat.uncompiled(trainer.model), compat.core_model(trainer), vars(trainer.args)
+    model, core, args = uncompiled(trainer.model), core_model(trainer), vars(trainer.args)
     parameters = {
         name: f"{'trained' if p.requires_grad else 'frozen'} {p.dtype} {list(p.shape)}"
         for name, p in model.named_parameters()
@@ -53,15 +59,15 @@ def identity(trainer: Any, declared: list[dict[str, Any]]) -> Identity:
     groups = {str(index): settings for index, settings in enumerate(declared)}
     described = {
         "trainer": type(trainer).__name__,
-        "model": type(compat.uncompiled(core)).__name__,
+        "model": type(uncompiled(core)).__name__,
         "device": trainer.args.device.type,
         "max_steps": trainer.state.max_steps,
         "unpad": trainer.loop_options.unpad,
         "args": {name: args[name] or None for name in _ARGUMENTS if name in args},
-        "optimizer": {"class": type(compat.bare_optimizer(trainer.optimizer)).__name__, **groups},
+        "optimizer": {"class": type(bare_optimizer(trainer.optimizer)).__name__, **groups},
         "scheduler": type(trainer.lr_scheduler).__name__,
-        "config": compat.configuration_of(core),
-        "adapter": compat.adapter_settings(model),
+        "config": configuration_of(core),
+        "adapter": adapter_settings(model),
         "parameter": parameters,
     }
     return flattened("", described)

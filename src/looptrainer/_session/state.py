@@ -4,17 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from looptrainer import compat
-from looptrainer._checkpoint import codec, disk, tensors, weights
+from looptrainer._checkpoint import weights
 from looptrainer._checkpoint.model_state import require_same_frozen
-from looptrainer._notices import logger
-from looptrainer._session.chance import Chance
-from looptrainer._session.crew import Pending, SessionCrew
+from looptrainer._session.accumulation import Accumulator
 from looptrainer._session.identity import identity, require_same
+from looptrainer._session.pending import Pending
+from looptrainer._session.rng import IsolatedRNG
+from looptrainer._utils import codec, disk, tensors
+from looptrainer._utils.adapters import has_adapter
+from looptrainer._utils.logging import logger
+from looptrainer._utils.models import uncompiled
+from looptrainer._utils.optimizers import start_scaler
+from looptrainer._utils.tensors import is_quantised_weight
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
+
 
 FILE = "looptrainer_session.safetensors"
 FORMAT = 2
@@ -37,7 +47,7 @@ def left_out(header: dict[str, Any], model: torch.nn.Module) -> set[str]:
 
 def _derived(model: torch.nn.Module) -> set[str]:
     """What quantised layers put into their state besides their weights, such as scales. Loading ignores it."""
-    quantised = {name.rpartition(".")[0] for name, each in model.named_parameters() if compat.is_quantised_weight(each)}
+    quantised = {name.rpartition(".")[0] for name, each in model.named_parameters() if is_quantised_weight(each)}
     held = {*dict(model.named_parameters(remove_duplicate=False)), *dict(model.named_buffers(remove_duplicate=False))}
     prefixes = tuple(f"{path}." for path in quantised)
     return {name for name in model.state_dict() if name not in held and name.startswith(prefixes)}
@@ -58,40 +68,43 @@ def read(folder: Path, *sections: str, device: torch.device | None = None) -> li
     return [header, *(codec.read(path, section, device) for section in sections)]
 
 
-class State:
+class StateFile:
     """Writes and reads it. Under an adapter, the weights of the base model that have not changed are left out."""
 
-    def __init__(self, trainer: Any, crew: SessionCrew, chance: Chance) -> None:
-        self._trainer, self._crew, self._chance = trainer, crew, chance
-        self._model = compat.uncompiled(trainer.model)
-        self._identity = identity(trainer, crew.declared)
-        self._registry, self._metrics = trainer._loop_residents.registry, trainer._loop_residents.metrics
+    def __init__(self, trainer: LoopTrainer, accumulator: Accumulator, rng: IsolatedRNG) -> None:
+        self._trainer, self._accumulator, self._loop, self._rng = trainer, accumulator, accumulator.loop, rng
+        self._model = uncompiled(trainer.model)
+        self._identity = identity(trainer, self._loop.setup.declared)
+        self._registry, self._metrics = trainer._loop_state.registry, trainer._loop_state.metrics
 
     def save(self, folder: Path) -> None:
-        trainer, crew, pending = self._trainer, self._crew, self._crew.pending
-        if pending.loss_fn is not None:
+        trainer, loop, pending = self._trainer, self._loop, self._accumulator.pending
+        if pending.loss_fn is not None and self._accumulator.defers:
             raise RuntimeError(
                 f"The pending batches wait for {type(trainer).__name__}'s own phases with a loss_fn, which is code "
                 "and can't be saved. Call save_state() after optim_step()."
             )
-        crew.saver.require_finite_weights()
-        model, baseline = self._model, crew.baseline
-        frozen = baseline.unchanged_parameters(model, baseline.changed(model)) if compat.has_adapter(model) else {}
+        loop.checkpoints.require_finite_weights()
+        model, baseline = self._model, loop.baseline
+        frozen = baseline.unchanged_parameters(model, baseline.changed(model)) if has_adapter(model) else {}
         derived = _derived(model)
         state = {name: each for name, each in model.state_dict().items() if name not in frozen and name not in derived}
         header = {
             "format": FORMAT,
             "identity": self._identity,
             "frozen": {name: tensors.digest(each) for name, each in frozen.items()},
-            "optimizer": crew.optimizers.layout(),
-            "requires_grad": crew.optimizers.switched_parameters(),
+            "optimizer": loop.optimizers.layout(),
+            "requires_grad": loop.optimizers.switched_parameters(),
         }
         sections = {
             "session": header,
             "weights": _without_tied_names(state),
             "optimizer": trainer.optimizer.state_dict(),
             "registered": self._registry.state(),
-            "pending": {**vars(pending), "gradients": [_savable(parameter.grad) for parameter in crew.parameters]},
+            "pending": {
+                **pending.state_dict(),
+                "gradients": [_savable(parameter.grad) for parameter in self._accumulator.parameters],
+            },
             "progress": self._progress(),
         }
         staged = folder / f".{FILE}.new"
@@ -110,24 +123,24 @@ class State:
         disk.sync(folder)
 
     def _progress(self) -> dict[str, Any]:
-        trainer, crew, scaler = self._trainer, self._crew, self._trainer.accelerator.scaler
+        trainer, loop, scaler = self._trainer, self._loop, self._trainer.accelerator.scaler
         return {
             "counters": {name: value for name, value in vars(trainer.state).items() if name in _COUNTERS},
             "flos": trainer.current_flos,
             # Some keep a method of their own among their numbers.
             "schedule": {key: each for key, each in trainer.lr_scheduler.state_dict().items() if not callable(each)},
             "scaler": None if scaler is None else scaler.state_dict(),
-            "loss": crew.ledger.state(),
+            "loss": loop.stats.state_dict(),
             "metrics": self._metrics.training.state(),
-            "outside": crew.trained.state(),
+            "outside": loop.external_parameters.state_dict(),
             "callbacks": compat.callback_states(trainer),
             "subclass": {name: value for name, value in compat.peer_state(trainer).items() if codec.can_encode(value)},
-            "generators": self._chance.state(),
+            "generators": self._rng.state(),
         }
 
     def loader(self, folder: Path, init_state: Callable[[], None]) -> Callable[[], None]:
         """Reads and checks the file. Nothing changes until the result is called."""
-        trainer, crew, model = self._trainer, self._crew, self._model
+        trainer, loop, model = self._trainer, self._loop, self._model
         (header,) = read(folder)
         require_same(header["identity"], self._identity, str(folder))
         require_same_frozen(model, header["frozen"], folder)
@@ -140,40 +153,40 @@ class State:
             weights.load(model, saved, folder, optional)
             vars(trainer.state).update({k: v for k, v in progress["counters"].items() if k in vars(trainer.state)})
             if header["format"] > 1:
-                crew.optimizers.switch_parameters(header["requires_grad"])
+                loop.optimizers.switch_parameters(header["requires_grad"])
                 if header["optimizer"] is not None:
                     init_state()  # The subclass rebuilds its optimizer there, now that it can see the step.
-                    crew.follow_optimizer()
-                    crew.optimizers.require_rebuilt(header["optimizer"], str(folder))
+                    loop.optimizers.follow_changes()
+                    loop.optimizers.require_rebuilt(header["optimizer"], str(folder))
             trainer.optimizer.load_state_dict(optimizer)
             self._registry.restore(registered, logger.warning)
-            crew.trained.update()
+            loop.external_parameters.follow_changes()
             self._load_progress(progress)
             self._load_pending(pending)
 
         return load
 
     def _load_progress(self, progress: dict[str, Any]) -> None:
-        trainer, crew, schedule = self._trainer, self._crew, self._trainer.lr_scheduler
+        trainer, loop, schedule = self._trainer, self._loop, self._trainer.lr_scheduler
         trainer.current_flos = progress["flos"]
         schedule.load_state_dict({**schedule.state_dict(), **progress["schedule"]})
         if progress["scaler"]:
             trainer.accelerator.scaler.load_state_dict(progress["scaler"])
-        crew.ledger.load(progress["loss"])
+        loop.stats.load_state_dict(progress["loss"])
         self._metrics.training.load(progress["metrics"])
-        crew.trained.load(progress["outside"])
+        loop.external_parameters.load_state_dict(progress["outside"])
         compat.restore_callbacks(trainer, progress["callbacks"])
         compat.load_peer_state(trainer, progress["subclass"])
-        self._chance.load(progress["generators"])
+        self._rng.load(progress["generators"])
 
     def _load_pending(self, saved: dict[str, Any]) -> None:
-        for parameter, gradient in zip(self._crew.parameters, saved.pop("gradients"), strict=True):
+        for parameter, gradient in zip(self._accumulator.parameters, saved.pop("gradients"), strict=True):
             if isinstance(gradient, tuple):
                 gradient = torch.sparse_coo_tensor(gradient[0], gradient[1], parameter.shape)
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
-        self._crew.pending = Pending(**saved)
+        self._accumulator.pending = Pending.from_state_dict(saved, self._trainer.args.device)
         if saved["losses"]:
-            compat.start_scaler(self._trainer)
+            start_scaler(self._trainer)
 
 
 def _savable(gradient: torch.Tensor | None) -> Any:

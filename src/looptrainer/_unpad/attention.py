@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -53,10 +54,22 @@ class PerExample:
 
     def _all_at_once(self, kernel: Callable[..., Any], query: Any, key: Any, value: Any, scale: Any) -> torch.Tensor:
         if query.device not in self._boundaries:
-            self._boundaries[query.device] = compat.boundaries(self._lengths, query.device)
+            self._boundaries[query.device] = boundaries(self._lengths, query.device)
         bounds, longest, sharing = self._boundaries[query.device], max(self._lengths), query.shape[1] // key.shape[1]
         # Under autocast, rotary embeddings leave queries and keys in float32.
         query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
         key, value = (each.repeat_interleave(sharing, dim=1) for each in (key, value))
         output: torch.Tensor = kernel(query.contiguous(), key, value, bounds, bounds, longest, longest, scale=scale)
         return output[None]
+
+
+def flash_keywords(config: Any, lengths: Sequence[int], device: torch.device) -> dict[str, Any]:
+    """What tells FlashAttention where the examples of a flat row begin; nothing for any other attention."""
+    if "flash" not in (config._attn_implementation or ""):
+        return {}
+    bounds, longest = boundaries(lengths, device), max(lengths)
+    return {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
+
+
+def boundaries(lengths: Sequence[int], device: torch.device) -> torch.Tensor:
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import CausalLMOutput
 
-from looptrainer._shadow import shadow
+from looptrainer import compat
 from looptrainer._unpad.rows import IGNORED
 
 _LOGITS_AT_ONCE = {"cpu": 2**24, "other": 2**27}
@@ -119,14 +119,14 @@ def labelled_loss(model: Any, head: Head) -> AbstractContextManager[None]:
             sums.append(summed_loss(head, project, _picked(hidden, labels, where), targets))
             return hidden.new_zeros(len(hidden), 1, head.width)
 
-        with shadow(head.module, "forward", score):
+        with compat.forward_replaced(head.module, score):
             outputs = forward(*args, **kwargs)
         if len(sums) != 1 or (isinstance(outputs, Mapping) and torch.is_tensor(outputs.get("aux_loss"))):
             raise RuntimeError("The model's head or loss has changed since unpad=True tried it. Leave it off.")
         divisor = count if head.uses_count and count is not None else len(targets)
         return CausalLMOutput(loss=sums[0] / (divisor.to(sums[0].device) if torch.is_tensor(divisor) else divisor))
 
-    return shadow(model, "forward", sparing)
+    return compat.forward_replaced(model, sparing)
 
 
 def labelled_states(model: Any) -> AbstractContextManager[None]:
@@ -145,7 +145,7 @@ def labelled_states(model: Any) -> AbstractContextManager[None]:
             outputs.last_hidden_state = _picked(outputs.last_hidden_state, labels, where)[None]
             return outputs
 
-        with shadow(backbone, "forward", picking):
+        with compat.forward_replaced(backbone, picking):
             return forward(*args, **kwargs, shift_labels=targets[None])
 
-    return shadow(model, "forward", sparing)
+    return compat.forward_replaced(model, sparing)

@@ -9,8 +9,9 @@ from functools import partial
 from typing import Any
 
 from looptrainer import compat
-from looptrainer._cut import Around
-from looptrainer._unpad.attention import PerExample
+from looptrainer._step.micro_batches import Context
+from looptrainer._unpad.architectures import Task, configurations, padding_token
+from looptrainer._unpad.attention import PerExample, flash_keywords
 from looptrainer._unpad.rows import Batch, Positions, Row, flat, trimmed
 
 
@@ -26,17 +27,17 @@ class Layout:
 class Builder:
     """Makes pieces for one model."""
 
-    def __init__(self, model: Any, task: compat.Task) -> None:
+    def __init__(self, model: Any, task: Task) -> None:
         self._model, self._task = model, task
-        self._configs = compat.configurations(model)
-        self.padding = compat.padding_token(model) or 0
+        self._configs = configurations(model)
+        self.padding = padding_token(model) or 0
 
-    def piece(self, batches: Sequence[Batch], rows: Sequence[Row], layout: Layout) -> tuple[dict[str, Any], Around]:
+    def piece(self, batches: Sequence[Batch], rows: Sequence[Row], layout: Layout) -> tuple[dict[str, Any], Context]:
         """The model's inputs, and what it must run inside."""
         no_cache: dict[str, Any] = {"use_cache": False} if self._task == "next token" else {}
         if not layout.flat:
             return trimmed(batches, rows, layout.positions, self._task, self.padding) | no_cache, nullcontext
         inputs = flat(batches, rows, layout.positions) | no_cache
-        if keywords := compat.flash_keywords(self._model.config, list(map(len, rows)), inputs["input_ids"].device):
+        if keywords := flash_keywords(self._model.config, list(map(len, rows)), inputs["input_ids"].device):
             return inputs | keywords, nullcontext
         return inputs, partial(compat.attention_replaced, self._configs, PerExample(rows, layout.kernel))

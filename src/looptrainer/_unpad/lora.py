@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch.nn.functional import linear
 
 from looptrainer import compat
-from looptrainer._shadow import shadow
 
 
 class _Lora(torch.autograd.Function):
@@ -58,7 +59,7 @@ def suits(layer: Any) -> bool:
 
 
 def _fused(layer: Any, inputs: torch.Tensor) -> torch.Tensor | None:
-    if (parts := _parts(layer)) is None or compat.watches_operations():
+    if (parts := _parts(layer)) is None or watches_operations():
         return None
     base, (dropout, down, up, scale) = layer.base_layer, parts
     if inputs.dtype != down.weight.dtype and not compat.autocasts(inputs.device):
@@ -80,7 +81,7 @@ def agrees(layer: Any, tolerance: float) -> bool:
     if (parts := _parts(layer)) is None:
         return False
     inputs, up = torch.randn(2, 3, layer.base_layer.in_features).to(layer.base_layer.weight), parts[2]
-    with shadow(up, "_parameters", {**up._parameters, "weight": torch.nn.Parameter(torch.randn_like(up.weight))}):
+    with compat.weight_replaced(up, torch.randn_like(up.weight)):
         expected, got = layer(inputs).float(), _forward(layer, inputs).float()
     return bool((got - expected).norm() <= expected.norm() * tolerance)
 
@@ -91,5 +92,19 @@ def fused(layers: list[Any]) -> Iterator[None]:
     with ExitStack() as stack:
         for layer in layers:
             if "forward" not in vars(layer):
-                stack.enter_context(shadow(layer, "forward", partial(_forward, layer)))
+                stack.enter_context(compat.forward_replaced(layer, partial(_forward, layer)))
         yield
+
+
+def watches_operations() -> bool:
+    """As selective checkpointing does, which keeps a product and refuses one that was then changed in place."""
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
+def lora_layers(model: torch.nn.Module) -> list[Any]:
+    """PEFT's own LoRA layers over torch's own linear ones."""
+    if "peft" not in sys.modules:
+        return []
+    kind = import_module("peft.tuners.lora").Linear
+    layers = (module for module in model.modules() if type(module) is kind)
+    return [layer for layer in layers if type(getattr(layer, "base_layer", None)) is torch.nn.Linear]

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from looptrainer import compat
+from looptrainer._unpad.architectures import Task, counts_rows, padding_token
 
 IGNORED = -100
 _BY_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
@@ -44,7 +44,7 @@ class Row:
         return self.end - self.start
 
 
-def check_form(batches: Sequence[Any], task: compat.Task) -> None:
+def check_form(batches: Sequence[Any], task: Task) -> None:
     """Raises unless the batches hold text and its labels, and nothing else."""
     for batch in batches:
         if not isinstance(batch, Mapping) or not {"input_ids", "labels"} <= batch.keys():
@@ -63,7 +63,7 @@ def _last(flags: torch.Tensor) -> torch.Tensor:
     return (flags * torch.arange(1, flags.shape[1] + 1, device=flags.device)).amax(1)
 
 
-def _measure(batch: Batch, task: compat.Task, model: Any, whole: bool) -> torch.Tensor:
+def _measure(batch: Batch, task: Task, model: Any, whole: bool) -> torch.Tensor:
     """For each row: `Row`'s four measures, then a flag for each of `_FAULTS`."""
     ids, labels = batch["input_ids"], batch["labels"]
     mask = batch.get("attention_mask", torch.ones_like(ids))
@@ -72,8 +72,8 @@ def _measure(batch: Batch, task: compat.Task, model: Any, whole: bool) -> torch.
     broken = real.sum(1).ne(end - start) | mask.ne(real).any(1)
     blind = stray = odd_padding = torch.zeros_like(broken)
     if task == "row":
-        marked = (~blind if compat.counts_rows(model, labels) else labels.ne(IGNORED)).reshape(len(ids), -1)
-        if (padding := compat.padding_token(model)) is not None:  # by which a decoder finds the token to classify
+        marked = (~blind if counts_rows(model, labels) else labels.ne(IGNORED)).reshape(len(ids), -1)
+        if (padding := padding_token(model)) is not None:  # by which a decoder finds the token to classify
             odd_padding = (ids.ne(padding) & ~real).any(1)
     else:
         marked = labels.ne(IGNORED)
@@ -92,7 +92,7 @@ _FAULTS = (
 )
 
 
-def survey(batches: Sequence[Batch], task: compat.Task, model: Any, whole: bool) -> list[Row]:
+def survey(batches: Sequence[Batch], task: Task, model: Any, whole: bool) -> list[Row]:
     """With one read from the device. Unless `whole`, tokens that no label depends on are left out too."""
     if "position_ids" in batches[0] and "attention_mask" not in batches[0]:
         raise Inexact("the rows are packed already")
@@ -131,7 +131,7 @@ def flat(batches: Sequence[Batch], rows: Sequence[Row], positions: Positions) ->
 
 
 def trimmed(
-    batches: Sequence[Batch], rows: Sequence[Row], positions: Positions, task: compat.Task, padding: int
+    batches: Sequence[Batch], rows: Sequence[Row], positions: Positions, task: Task, padding: int
 ) -> dict[str, Any]:
     """The rows padded on the right, to the longest of them."""
     piece: dict[str, Any] = {}

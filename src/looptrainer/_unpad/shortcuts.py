@@ -4,20 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING
 
 from looptrainer import compat
+from looptrainer._unpad.architectures import (
+    Task,
+    adds_noise_by_length,
+    attention_span,
+    batch_dependence,
+    carries_state,
+    steady_length,
+    task_of,
+    updates_in_backward,
+)
 from looptrainer._unpad.head import labelled_loss, labelled_states
 from looptrainer._unpad.layouts import Builder, Layout
 from looptrainer._unpad.lora import fused
 from looptrainer._unpad.rows import Inexact, Row
 from looptrainer._unpad.trials import Side, Trials
+from looptrainer._utils.models import core_model, uncompiled
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
+
 
 _SEE_THE_BATCH = ("training_step", "compute_loss", "loss_and_metrics", "extra_losses", "_prepare_inputs")
 _SHORTEST_TRIAL = 3
 
 
-def trainer_obstacle(trainer: Any) -> str | None:
+def trainer_obstacle(trainer: LoopTrainer) -> str | None:
     """What in the trainer rules out every shortcut. Asked before the loop stands in for any of its methods."""
     if method := compat.foreign_method(trainer, *_SEE_THE_BATCH, "_prepare_input"):
         return f"{method} may depend on a micro-batch's rows or logits"
@@ -27,7 +42,7 @@ def trainer_obstacle(trainer: Any) -> str | None:
         return "the trainer scales its loss itself (loss_is_scaled_for_ga)"
     if compat.splits_model(trainer) or trainer.args.n_gpu > 1:
         return "of the ways to use several devices, only DDP is supported"
-    if trainer.args.torch_compile or compat.uncompiled(trainer.model) is not trainer.model:
+    if trainer.args.torch_compile or uncompiled(trainer.model) is not trainer.model:
         return "a compiled model would be compiled again for each new shape"
     return None
 
@@ -41,24 +56,24 @@ class Shortcuts:
         steady: The widest batch whose rows may be regrouped.
     """
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: LoopTrainer) -> None:
         self._trainer = trainer
-        self.model = model = compat.core_model(trainer)
-        task = compat.task_of(trainer)
+        self.model = model = core_model(trainer)
+        task = task_of(trainer)
         if task is None:
             raise Inexact(f"{type(model).__name__} is not a causal LM, masked LM or classifier whose loss is known")
-        if compat.updates_in_backward(model):
+        if updates_in_backward(model):
             raise Inexact("a hook on the parameters acts in each backward pass")
-        if reason := compat.batch_dependence(trainer):
+        if reason := batch_dependence(trainer):
             raise Inexact(reason)
-        self.task: compat.Task = task
+        self.task: Task = task
         self.builder = Builder(model, task)
         self._trials = Trials(trainer, task, self.builder)
         self.head = self._trials.head() if task == "next token" else None
         self._lora_layers = self._trials.lora_layers()
         self._layouts: dict[tuple[bool, Side], Layout | str] = {}
         self.is_sft, self.fuses_head = compat.is_sft(trainer), compat.fuses_head(trainer)
-        self.span, self.steady = compat.attention_span(model), compat.steady_length(model)
+        self.span, self.steady = attention_span(model), steady_length(model)
 
     @property
     def spares_logits(self) -> bool:
@@ -66,7 +81,7 @@ class Shortcuts:
 
     @contextmanager
     def sparing(self) -> Iterator[None]:
-        """Around any pass, whatever its layout."""
+        """Context any pass, whatever its layout."""
         with self._sparing_logits(), fused(self._lora_layers):
             yield
 
@@ -88,7 +103,7 @@ class Shortcuts:
         return found
 
     def _try(self, flat: bool, side: Side) -> Layout:
-        if compat.adds_noise_by_length(self._trainer):
+        if adds_noise_by_length(self._trainer):
             raise Inexact("NEFTune scales its noise by a batch's width")
         if flat and self.task != "next token":
             raise Inexact("the model is not a causal LM")
@@ -98,7 +113,7 @@ class Shortcuts:
             raise Inexact("the model's sliding window is too short")
         if flat and side == "blind" and self.is_sft:
             raise Inexact("TRL would count the padding before a first label as a token")
-        if side != "right" and compat.carries_state(self.model):
+        if side != "right" and carries_state(self.model):
             raise Inexact("padding on the left can seep into the model's convolutions or state")
         try:
             return self._trials.layout(flat, side, self.span if flat else self.steady)

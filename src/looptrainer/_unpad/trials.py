@@ -8,20 +8,25 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch.nn.functional import cross_entropy
 
 from looptrainer import compat
-from looptrainer._cut import Around
-from looptrainer._generators import draws_undone
-from looptrainer._modules import evaluating
-from looptrainer._shadow import shadow
+from looptrainer._step.micro_batches import Context
+from looptrainer._unpad.architectures import Task
 from looptrainer._unpad.head import Head
 from looptrainer._unpad.layouts import Builder, Layout
-from looptrainer._unpad.lora import agrees, suits
+from looptrainer._unpad.lora import agrees, lora_layers, suits
 from looptrainer._unpad.rows import IGNORED, Batch, Inexact, Positions, Row
+from looptrainer._utils.models import core_model
+from looptrainer._utils.modules import evaluating
+from looptrainer._utils.rng import fork_rng
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
+
 
 # The hardest padding that a window has. "blind" is on the left, with a label on the first token.
 Side = Literal["right", "left", "blind"]
@@ -38,16 +43,16 @@ def _distance(got: torch.Tensor, expected: torch.Tensor) -> float:
 class Trials:
     """None leaves a trace in the model, its gradients or the generators, and none involves another process."""
 
-    def __init__(self, trainer: Any, task: compat.Task, builder: Builder) -> None:
+    def __init__(self, trainer: LoopTrainer, task: Task, builder: Builder) -> None:
         self._trainer, self._task, self._builder = trainer, task, builder
-        self._model = compat.core_model(trainer)
+        self._model = core_model(trainer)
         self._embedding = self._model.get_input_embeddings()
         self._device = trainer.args.device
 
     @contextmanager
     def _running(self) -> Iterator[None]:
         try:
-            with evaluating(self._trainer.model), draws_undone(self._device), torch.enable_grad():
+            with evaluating(self._trainer.model), fork_rng(self._device), torch.enable_grad():
                 yield
         except Inexact:
             raise
@@ -102,7 +107,7 @@ class Trials:
             given.append(values)
             return values.clone()
 
-        with shadow(module, "forward", stand_in):
+        with compat.forward_replaced(module, stand_in):
             outputs = self._call(**inputs)
         if len(given) != 1 or given[0].shape[:-1] != inputs["labels"].shape or given[0].shape != outputs.logits.shape:
             raise Inexact("the model's logits don't come from one call of its output layer")
@@ -110,7 +115,7 @@ class Trials:
 
     def lora_layers(self) -> list[Any]:
         """Those that may add their product in place. All run the same code, so one is tried."""
-        layers = [layer for layer in compat.lora_layers(self._model) if suits(layer)]
+        layers = [layer for layer in lora_layers(self._model) if suits(layer)]
         if layers:
             with suppress(Inexact), self._running(), self._trainer.compute_loss_context_manager():
                 return layers if agrees(layers[0], self._tolerance) else []
@@ -172,14 +177,17 @@ class Trials:
         leak = "the model mixes neighbouring tokens" if layout.flat else "the model's output depends on padding"
         return self._logits(inputs, around, places, rows, leak)
 
-    def _logits(self, inputs: Any, around: Around, places: list[Place], rows: list[Row], leak: str) -> torch.Tensor:
+    def _logits(self, inputs: Any, around: Context, places: list[Place], rows: list[Row], leak: str) -> torch.Tensor:
         """Those of the rows. Raises `leak` if one row's depend, however little, on a token that they shouldn't.
 
         That is told by the gradient, which is exactly zero or not. A comparison would let a faint leak pass.
         """
         embedded: list[torch.Tensor] = []
         inputs = {key: value for key, value in inputs.items() if key != "labels"}
-        with around(), shadow(self._embedding, "forward", partial(self._embed, self._embedding.forward, embedded)):
+        with (
+            around(),
+            compat.forward_replaced(self._embedding, partial(self._embed, self._embedding.forward, embedded)),
+        ):
             logits = self._call(**inputs).logits.float()
             index, columns = places[_WATCHED]
             # A causal model must not see ahead either, as the tokens after the last label are dropped.

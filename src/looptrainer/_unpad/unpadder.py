@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from looptrainer import compat
-from looptrainer._cut import Around, Cut
-from looptrainer._modules import Fingerprint
-from looptrainer._notices import Notices
-from looptrainer._ranks import Ranks
+from looptrainer._step.micro_batches import Context, Piece, as_drawn
+from looptrainer._unpad.architectures import goes_by_position
 from looptrainer._unpad.grouping import Group, by_length, divided, packed
 from looptrainer._unpad.layouts import Layout
 from looptrainer._unpad.rows import Batch, Inexact, Row, check_form, survey
 from looptrainer._unpad.shortcuts import Shortcuts, trainer_obstacle
+from looptrainer._utils.distributed import Collectives
+from looptrainer._utils.logging import OnceLogger
+from looptrainer._utils.modules import Fingerprint
 from looptrainer.run import Window
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
+
 
 # Tokens times the hidden size, for each thread. Smaller pieces slow a CPU's products; larger ones only take memory.
 _CPU_PIECE, _FEWEST_TOKENS = 3 * 2**16, 256
@@ -45,11 +49,15 @@ class Unpadder:
         by_label: Every label weighs the same, even where the loop would weigh micro-batches equally.
     """
 
-    def __init__(self, trainer: Any, notices: Notices) -> None:
-        self._trainer, self._notices, self._ranks = trainer, notices, Ranks(trainer.accelerator)
+    def __init__(self, trainer: LoopTrainer, log_once: OnceLogger) -> None:
+        self._trainer, self._log_once, self._ranks = trainer, log_once, Collectives(trainer.accelerator)
         self.by_label = False
-        self._obstacle = trainer_obstacle(trainer)
-        self._made: list[tuple[Fingerprint, list[Group], Cut]] = []
+        self._obstacle: str | None = None
+        self._made: list[tuple[Fingerprint, list[Group], list[Piece]]] = []
+
+    def check_trainer(self) -> None:
+        """Before each window and each evaluation, as a loss may be assigned to the trainer at any time."""
+        self._obstacle = trainer_obstacle(self._trainer)
 
     def forget(self) -> None:
         """At the end of a step."""
@@ -58,23 +66,24 @@ class Unpadder:
     @cached_property
     def _found(self) -> Shortcuts | str:
         try:
-            return self._obstacle or Shortcuts(self._trainer)
+            return Shortcuts(self._trainer)
         except Inexact as fault:
             return str(fault)
 
     def _shortcuts(self, batches: Sequence[Any]) -> Shortcuts | None:
         try:
-            if isinstance(self._found, str):
-                raise Inexact(self._found)
-            check_form(batches, self._found.task)
+            found = self._obstacle or self._found
+            if isinstance(found, str):
+                raise Inexact(found)
+            check_form(batches, found.task)
         except Inexact as fault:
-            self._notices.warn(f"unpad=True takes the plain path, as {fault}.")
+            self._log_once.warn(f"unpad=True takes the plain path, as {fault}.")
             return None
-        return self._found
+        return found
 
     # Training
 
-    def cut(self, window: Window, adds_up: Callable[[Window], bool]) -> Cut:
+    def pieces(self, window: Window, adds_up: Callable[[Window], bool]) -> Sequence[Piece]:
         """Every process must call it, and gets as many pieces as the others.
 
         `adds_up` tells whether the losses of a window's batches are divided by its label count.
@@ -86,33 +95,33 @@ class Unpadder:
             except Inexact as fault:
                 self._keeps_padding(shortcuts, str(fault))
         own = (len(grouping.groups), sum(len(g.rows) for g in grouping.groups)) if grouping else (length, length)
-        fewest, most = zip(*self._ranks.collect(own), strict=True)
+        fewest, most = zip(*self._ranks.gather(own), strict=True)
         if shortcuts is None or grouping is None or max(fewest) > min(most):
-            return self.as_it_is(Cut.whole(window))
+            return self.with_padding(as_drawn(window))
         groups = divided(grouping.groups, max(fewest))
         # A replay knows a micro-batch by its identity.
-        for fingerprint, earlier, cut in self._made:
+        for fingerprint, earlier, pieces in self._made:
             if earlier == groups and fingerprint.matches(window.batches):
-                return replace(cut, window=Window(cut.window.batches, window.num_items))
-        cut = self._pieces(shortcuts, window, replace(grouping, groups=groups))
-        self._made.append((Fingerprint(window.batches), groups, cut))
-        return cut
+                return pieces
+        pieces = self._regrouped(shortcuts, window, replace(grouping, groups=groups))
+        self._made.append((Fingerprint(window.batches), groups, pieces))
+        return pieces
 
-    def as_it_is(self, cut: Cut) -> Cut:
+    def with_padding(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
         """The same pieces, with logits only where there is a label."""
-        shortcuts = self._shortcuts(cut.window.batches)
-        return cut if shortcuts is None else replace(cut, arounds=[shortcuts.sparing] * len(cut.factors))
+        shortcuts = self._shortcuts([piece.batch for piece in pieces])
+        return pieces if shortcuts is None else [replace(piece, context=shortcuts.sparing) for piece in pieces]
 
     def _rows(self, shortcuts: Shortcuts, batches: Sequence[Batch]) -> list[Row]:
         widest = max(batch["input_ids"].shape[1] for batch in batches)
-        if widest > shortcuts.steady or ("position_ids" in batches[0] and compat.goes_by_position(shortcuts.model)):
+        if widest > shortcuts.steady or ("position_ids" in batches[0] and goes_by_position(shortcuts.model)):
             raise Inexact(f"the model's attention changes with a batch's width beyond {shortcuts.steady} tokens")
         return survey(batches, shortcuts.task, shortcuts.model, whole=shortcuts.is_sft)
 
     def _grouping(self, shortcuts: Shortcuts, window: Window, adds_up: Callable[[Window], bool]) -> _Grouping | None:
         rows = self._rows(shortcuts, window.batches)
         if sum(map(len, rows)) == sum(batch["input_ids"].numel() for batch in window.batches):
-            self._notices.tell(f"unpad=True runs windows that have no padding as they are{_logits(shortcuts)}.")
+            self._log_once.info(f"unpad=True runs windows that have no padding as they are{_logits(shortcuts)}.")
             return None
         layouts = self._layouts(shortcuts, rows)
         weights = None if self._loss_adds_up(shortcuts, window, rows, adds_up) else self._weights(window, rows)
@@ -136,12 +145,12 @@ class Unpadder:
             layouts[True] = shortcuts.layout(True, rows)
         except Inexact as fault:
             layouts[False] = shortcuts.layout(False, rows)
-            self._notices.warn(f"unpad=True sorts and trims rows{logits}. It can't lay them end to end, as {fault}.")
+            self._log_once.warn(f"unpad=True sorts and trims rows{logits}. It can't lay them end to end, as {fault}.")
             return layouts
-        self._notices.tell(f"unpad=True lays rows end to end{logits}, as trials on the model showed that to be exact.")
+        self._log_once.info(f"unpad=True lays rows end to end{logits}, as trials on the model showed that to be exact.")
         if any(len(row) > shortcuts.span for row in rows):
             layouts[False] = shortcuts.layout(False, rows)
-            self._notices.tell(f"unpad=True sorts and trims rows longer than the sliding window ({shortcuts.span}).")
+            self._log_once.info(f"unpad=True sorts and trims rows longer than the sliding window ({shortcuts.span}).")
         return layouts
 
     def _loss_adds_up(
@@ -174,25 +183,25 @@ class Unpadder:
             budget = min(budget, max(_CPU_PIECE * torch.get_num_threads() // hidden, _FEWEST_TOKENS, *map(len, rows)))
         return budget, _PIECE_COST["cpu" if on_cpu else "other"] // hidden
 
-    def _pieces(self, shortcuts: Shortcuts, window: Window, grouping: _Grouping) -> Cut:
+    def _regrouped(self, shortcuts: Shortcuts, window: Window, grouping: _Grouping) -> list[Piece]:
         groups, weights, length = grouping.groups, grouping.weights, len(window.batches)
-        built = [shortcuts.builder.piece(window.batches, each.rows, grouping.layouts[each.flat]) for each in groups]
-        # The loop gives pieces whose losses are means 1 / len(groups) each.
-        factors = [
-            sum(weights[row.batch] * row.labels for row in g.rows) * len(groups) if weights else 1 for g in groups
-        ]
-        # Rounded down, so that the last piece, on which processes exchange gradients, is in the last turn.
-        spans = [range(*ends) for ends in pairwise(turn * len(groups) // length for turn in range(length + 1))]
-        arounds = [partial(_both, shortcuts.sparing, around) for _, around in built]
-        return Cut(Window([inputs for inputs, _ in built], window.num_items), spans, factors, arounds)
+        pieces = []
+        for number, group in enumerate(groups, 1):
+            inputs, context = shortcuts.builder.piece(window.batches, group.rows, grouping.layouts[group.flat])
+            # The loop gives pieces whose losses are means 1 / len(groups) each.
+            factor = sum(weights[row.batch] * row.labels for row in group.rows) * len(groups) if weights else 1
+            # The pieces are spread evenly over the drawn micro-batches, and the last piece goes with the last of those.
+            index = math.ceil(number * length / len(groups)) - 1
+            pieces.append(Piece(inputs, index, factor, partial(_both, shortcuts.sparing, context), regrouped=True))
+        return pieces
 
     def _keeps_padding(self, shortcuts: Shortcuts, reason: str) -> None:
-        still = " It still computes logits only where there is a label." * shortcuts.spares_logits
-        self._notices.warn(f"unpad=True leaves the padding in, as {reason}.{still}")
+        still = " It still computes logits only where there is a label." if shortcuts.spares_logits else ""
+        self._log_once.warn(f"unpad=True leaves the padding in, as {reason}.{still}")
 
     # Evaluation
 
-    def for_loss(self, batch: Any) -> tuple[Any, Around]:
+    def for_loss(self, batch: Any) -> tuple[Any, Context]:
         """One batch with the same mean loss. It stays one, so all processes run as many."""
         shortcuts = self._shortcuts([batch])
         if shortcuts is None:
@@ -208,10 +217,10 @@ class Unpadder:
 
 
 def _logits(shortcuts: Shortcuts) -> str:
-    return ", and computes logits only where there is a label" * shortcuts.spares_logits
+    return ", and computes logits only where there is a label" if shortcuts.spares_logits else ""
 
 
 @contextmanager
-def _both(first: Around, second: Around) -> Iterator[None]:
+def _both(first: Context, second: Context) -> Iterator[None]:
     with first(), second():
         yield

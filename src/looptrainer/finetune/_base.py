@@ -13,8 +13,8 @@ import transformers
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
-from looptrainer import compat
-from looptrainer._refusal import Refusal
+from looptrainer._utils.errors import UsageError
+from looptrainer._utils.models import tokenizer_of
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._progress import Line
 
@@ -35,27 +35,27 @@ class Base:
         self.name = str(folder.resolve()) if folder.exists() else str(config.model)
         self._hub: dict[str, Any] = {"token": config.hub_token, "revision": config.revision}
         if (folder / "adapter_config.json").exists():
-            raise Refusal(f"{folder} holds an adapter. Start from a whole model: the job that made it can merge it.")
+            raise UsageError(f"{folder} holds an adapter. Start from a whole model: the job that made it can merge it.")
         line.publish(message=f"Loading the tokenizer of {config.model}")
         settings = self._fetch(transformers.AutoConfig.from_pretrained)
-        self._class, self.sees = compat.generative_class(settings)
+        self._class, self.sees = generative_class(settings)
         if self._class is None:
-            raise Refusal(
+            raise UsageError(
                 f"{config.model} ({settings.model_type}) is not a causal language or vision-language model. "
                 "Train it with LoopTrainer itself."
             )
         if not self.sees and not (config.tune_vision and config.tune_language):
-            raise Refusal(f"tune_vision and tune_language are for vision models, which {config.model} is not.")
+            raise UsageError(f"tune_vision and tune_language are for vision models, which {config.model} is not.")
         loader = transformers.AutoProcessor if self.sees else transformers.AutoTokenizer
         self.processor = self._fetch(partial(loader.from_pretrained, **(config.processor_options or {})))
-        tokenizer = compat.tokenizer_of(self.processor)
+        tokenizer = tokenizer_of(self.processor)
         if tokenizer.eos_token is None:
-            raise Refusal(f"{config.model} has no end-of-text token. Name one as eos_token in processor_options.")
+            raise UsageError(f"{config.model} has no end-of-text token. Name one as eos_token in processor_options.")
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        limit = compat.longest_input(settings)
+        limit = longest_input(settings)
         self.max_length = config.max_length or min(_USUAL_LENGTH, limit or _USUAL_LENGTH)
         if limit and self.max_length > limit:
-            raise Refusal(f"max_length is {self.max_length}, but {config.model} takes {limit} tokens at most.")
+            raise UsageError(f"max_length is {self.max_length}, but {config.model} takes {limit} tokens at most.")
 
     def _fetch(self, load: Callable[..., Any]) -> Any:
         try:
@@ -64,7 +64,7 @@ class Base:
             )
         except (OSError, ValueError) as error:
             hint = " To run the model's own code, set trust_remote_code." * ("trust_remote_code" in str(error))
-            raise Refusal(f"The model {self._config.model} can't be loaded: {str(error).strip()}{hint}") from error
+            raise UsageError(f"The model {self._config.model} can't be loaded: {str(error).strip()}{hint}") from error
 
     def _download(self) -> None:
         def find(file: str) -> str | None:
@@ -92,10 +92,27 @@ class Base:
                     **options,
                 )
         except OSError as error:
-            raise Refusal(f"The weights of {self._config.model} can't be loaded: {error}") from error
+            raise UsageError(f"The weights of {self._config.model} can't be loaded: {error}") from error
         if report["missing_keys"] and self._config.method == "lora":
-            raise Refusal(
+            raise UsageError(
                 f"{self._config.model} has no weights for {min(report['missing_keys'])}, which LoRA would leave "
                 "random. Use a checkpoint of a whole language model, or method 'full'."
             )
         return model
+
+
+def generative_class(config: Any) -> tuple[Any, bool]:
+    """The auto class that loads a model which predicts the next token, if any; and whether it takes pictures."""
+    remote, sees = getattr(config, "auto_map", None) or {}, getattr(config, "vision_config", None) is not None
+    encoder = any(name.endswith("ForMaskedLM") for name in config.architectures or ())
+    if getattr(config, "is_encoder_decoder", False) or encoder:
+        return None, False
+    for kind in (transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM):
+        if kind.__name__ in remote or type(config) in kind._model_mapping:
+            return kind, sees or kind is transformers.AutoModelForImageTextToText
+    return None, False
+
+
+def longest_input(config: Any) -> int | None:
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return limit if type(limit) is int and limit > 1 else None

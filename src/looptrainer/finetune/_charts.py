@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from looptrainer._checkpoint import disk
+from looptrainer._utils import disk
 
 _COLUMNS = "step", "epoch", "loss", "eval_loss", "learning_rate", "grad_norm", "tokens"
 _SMOOTHED_FROM = 40

@@ -18,7 +18,7 @@ import datasets
 import transformers
 from rich.console import Console
 
-from looptrainer._ranks import leave_group
+from looptrainer._utils.distributed import leave_group
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._job import FinetuneJob
 from looptrainer.finetune._preview import previewed
@@ -32,7 +32,7 @@ _ECHO = 0.5  # seconds within which a second signal is the launcher's copy of th
 def finetune(config: FinetuneConfig, options: argparse.Namespace) -> int:
     """Returns the exit status."""
     first = os.environ.get("RANK", "0") == "0"
-    screen = Screen(speaks=first)
+    screen = Screen(enabled=first)
     transformers.logging.disable_progress_bar()  # they would tear ours
     datasets.disable_progress_bars()
     if options.dry_run:

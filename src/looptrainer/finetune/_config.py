@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from looptrainer._refusal import Refusal, nearest
+from looptrainer._utils.errors import UsageError, nearest
 
 ROLES = ("text", "prompt", "completion", "context", "system", "messages", "tools", "image")
 PathLike = str | os.PathLike[str]
@@ -190,16 +190,16 @@ class FinetuneConfig:
                 continue
             value = as_tuple(given) if "nargs" in kind.parsing else given
             if not kind.holds(value):
-                raise Refusal(f"{item.name} must be {kind.wanted}" + f", not {given!r:.80}" * item.repr + ".")
+                raise UsageError(f"{item.name} must be {kind.wanted}" + f", not {given!r:.80}" * item.repr + ".")
             object.__setattr__(self, item.name, dict(value) if kind is MAPPING else value)
         for role, column in (self.columns or {}).items():
             if role not in ROLES:
-                raise Refusal(f"columns has {role!r}, but its keys are {', '.join(ROLES)}.{nearest(role, ROLES)}")
+                raise UsageError(f"columns has {role!r}, but its keys are {', '.join(ROLES)}.{nearest(role, ROLES)}")
             if not isinstance(column, str):
-                raise Refusal(f"columns[{role!r}] must be a column's name, not {column!r:.80}.")
+                raise UsageError(f"columns[{role!r}] must be a column's name, not {column!r:.80}.")
         for conflict, message in self._conflicts():
             if conflict:
-                raise Refusal(message)
+                raise UsageError(message)
 
     def _conflicts(self) -> list[tuple[Any, str]]:
         for_lora = (item for item in fields(self) if item.metadata["group"] == "LoRA" or item.name == "load_in_4bit")

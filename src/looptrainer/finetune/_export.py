@@ -8,8 +8,8 @@ from typing import Any
 
 import peft
 
-from looptrainer import compat
 from looptrainer.finetune._config import as_tuple
+from looptrainer.finetune._model import dequantised, is_quantised
 
 
 def align_tokens(model: Any, tokenizer: Any, closing: str | None) -> None:
@@ -24,7 +24,7 @@ def save(model: Any, processor: Any, merge: bool, folder: Path) -> None:
     """A merge uses the model up."""
     folder.mkdir()
     if isinstance(model, peft.PeftModel) and merge:
-        model = (_dequantised(model, folder) if compat.is_quantised(model) else model).merge_and_unload()
+        model = (_dequantised(model, folder) if is_quantised(model) else model).merge_and_unload()
     if isinstance(model, peft.PeftModel):
         model.save_pretrained(str(folder), save_embedding_layers=False)  # or PEFT would ask the Hub
     else:
@@ -37,4 +37,4 @@ def _dequantised(model: Any, scratch: Path) -> Any:
     """The adapter was trained on the rounded weights, and a merge in 4 bits would round it away."""
     with TemporaryDirectory(dir=scratch) as adapter:
         model.save_pretrained(adapter, save_embedding_layers=False)
-        return peft.PeftModel.from_pretrained(compat.dequantised(model.unload()), adapter, torch_device="cpu")
+        return peft.PeftModel.from_pretrained(dequantised(model.unload()), adapter, torch_device="cpu")

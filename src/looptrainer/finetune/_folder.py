@@ -13,8 +13,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from looptrainer._checkpoint import catalog, disk, manifest, records
-from looptrainer._refusal import Refusal
+from looptrainer._checkpoint import catalog, manifest, records
+from looptrainer._utils import disk
+from looptrainer._utils.errors import UsageError
 from looptrainer.finetune._config import FinetuneConfig
 
 RECORD, FORMAT = "finetune.json", 1
@@ -56,21 +57,21 @@ class Folder:
         if changes := [
             f"{name} {saved[name]!r} (now {now!r})" for name, now in self._settings.items() if saved[name] != now
         ]:
-            raise Refusal(
+            raise UsageError(
                 f"{path} has a run with {', '.join(changes)}. Resume it with those settings. Or: {_ELSEWHERE}"
             )
 
     def _read(self) -> dict[str, Any]:
         if not (self.path / RECORD).exists():
             if taken := next((found for pattern in _WRITTEN for found in self.path.glob(pattern)), None):
-                raise Refusal(f"{self.path} has a {taken.name} that is not from a job. Give another output_dir.")
+                raise UsageError(f"{self.path} has a {taken.name} that is not from a job. Give another output_dir.")
             return {}
         kinds = {"id": str, "started": str, "settings": dict, "examples": str, "model_files": list}
         return records.read(self.path / RECORD, FORMAT, kinds)
 
     def check_examples(self, digest: str) -> None:
         if self.resumes and self._record["examples"] != digest:
-            raise Refusal(
+            raise UsageError(
                 f"{self.path} has a run on other examples: the data, the rows held out or the tokenizer have changed. "
                 f"Resume it with the data that it had. Or: {_ELSEWHERE}"
             )

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
 
-from looptrainer._refusal import require_extra
+from looptrainer._utils.errors import require_extra
 from looptrainer.finetune._config import FinetuneConfig, output_folder, without_secrets
 from looptrainer.finetune._progress import GLANCE, FinetuneProgress, Halt, Line
 

@@ -11,7 +11,7 @@ from peft.utils.integrations import dequantize_module_weight
 from transformers.pytorch_utils import Conv1D
 
 from looptrainer import compat
-from looptrainer._refusal import Refusal, nearest
+from looptrainer._utils.errors import UsageError, nearest
 from looptrainer.finetune._base import Base
 from looptrainer.finetune._config import FinetuneConfig, as_tuple
 from looptrainer.finetune._progress import Line
@@ -49,8 +49,8 @@ def _language_parts(model: Any) -> set[torch.nn.Module]:
 
 
 def _partly_frozen(model: Any, config: FinetuneConfig) -> Any:
-    if compat.is_quantised(model):
-        raise Refusal(f"{config.model} is stored quantised, so only an adapter can be trained. Use method 'lora'.")
+    if is_quantised(model):
+        raise UsageError(f"{config.model} is stored quantised, so only an adapter can be trained. Use method 'lora'.")
     language = _language_parts(model)
     for module in model.modules():
         if not (config.tune_language if module in language else config.tune_vision):
@@ -82,7 +82,7 @@ def _targets(model: Any, config: FinetuneConfig) -> str | list[str]:
         for each in wanted:
             if not any(f".{name}".endswith(f".{each}") for name in names):
                 known = sorted({name.rpartition(".")[2] for name in names})
-                raise Refusal(
+                raise UsageError(
                     f"target_modules has {each!r}, but the layers that can be adapted are {', '.join(known)}."
                     + nearest(each, known)
                 )
@@ -95,7 +95,7 @@ def _targets(model: Any, config: FinetuneConfig) -> str | list[str]:
     names = [name for name in names if (config.tune_language if modules[name] in language else config.tune_vision)]
     names = [name for name in names if (config.tune_attention if modules[name] in attention else config.tune_mlp)]
     if not names:
-        raise Refusal("No layer of target_modules is left after the tune_ switches. Turn one of those on.")
+        raise UsageError("No layer of target_modules is left after the tune_ switches. Turn one of those on.")
     return names
 
 
@@ -128,7 +128,18 @@ def _check_packing(model: Any) -> None:
         logits = model(input_ids=ids, position_ids=torch.arange(6).to(ids)[None] % 3, use_cache=False).logits
     (gradient,) = torch.autograd.grad(logits[0, 3:].float().square().sum(), embedded[0])
     if gradient.reshape(6, -1)[:3].any():
-        raise Refusal(
+        raise UsageError(
             f"In a {type(model).__name__} packed examples would see each other. Turn packing off: padding is skipped "
             "anyway wherever that is exact."
         )
+
+
+def is_quantised(model: Any) -> bool:
+    return getattr(model, "hf_quantizer", None) is not None
+
+
+def dequantised(model: Any) -> Any:
+    """On the CPU, as the device may be too small for it."""
+    model = model.to("cpu").dequantize()
+    vars(model).pop("peft_config", None)
+    return model

@@ -18,9 +18,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from looptrainer import compat
-from looptrainer._notices import Notices
-from looptrainer._refusal import Refusal, printable
+from looptrainer._utils.errors import UsageError, printable
+from looptrainer._utils.logging import OnceLogger
+from looptrainer._utils.models import tokenizer_of
+from looptrainer._utils.plan import count_updates
 from looptrainer.finetune._base import Base
 from looptrainer.finetune._checks import check_installation
 from looptrainer.finetune._config import FinetuneConfig, output_folder
@@ -43,21 +44,21 @@ _TEMPLATES = {
 @contextmanager
 def previewed(config: FinetuneConfig, line: Line) -> Iterator[Preview]:
     check_installation(config)
-    notices = Notices(speaks=True)
+    log_once = OnceLogger(enabled=True)
     with TemporaryDirectory(prefix="looptrainer-", ignore_cleanup_errors=True) as scratch:
         base, folder = Base(config, line), None
         try:
             folder = Folder(output_folder(config), config)
-        except Refusal as refusal:
-            notices.warn(f"The job would be refused. {refusal}")
+        except UsageError as refusal:
+            log_once.warn(f"The job would be refused. {refusal}")
         started = (folder or Folder(Path(scratch), config)).started
-        data = Prepared(config, base, started, Path(scratch), line, notices)
+        data = Prepared(config, base, started, Path(scratch), line, log_once)
         if folder is not None and folder.resumes:
             try:
                 folder.check_examples(data.train.digest)
-                notices.tell(f"The job would resume the run in {folder.path}.")
-            except Refusal as refusal:
-                notices.warn(f"The job would be refused. {refusal}")
+                log_once.info(f"The job would resume the run in {folder.path}.")
+            except UsageError as refusal:
+                log_once.warn(f"The job would be refused. {refusal}")
         yield Preview(config, base, data)
 
 
@@ -73,7 +74,7 @@ def _statistics(lengths: Counter[int]) -> dict[str, int]:
 
 class Preview:
     def __init__(self, config: FinetuneConfig, base: Base, data: Prepared) -> None:
-        self._data, self._tokenizer, intake = data, compat.tokenizer_of(base.processor), data.intake
+        self._data, self._tokenizer, intake = data, tokenizer_of(base.processor), data.intake
         rows = len(data.datasets()[0]) if config.packing else len(data.train)
         processes, accumulation = int(os.environ.get("WORLD_SIZE", "1")), config.gradient_accumulation_steps
         length = SimpleNamespace(
@@ -81,7 +82,7 @@ class Preview:
             num_train_epochs=config.epochs or 1,
             gradient_accumulation_steps=accumulation,
         )
-        plan = compat.count_updates(length, math.ceil(rows / config.batch_size / processes))
+        plan = count_updates(length, math.ceil(rows / config.batch_size / processes))
         self._summary: dict[str, Any] = {
             "formats": intake.formats,
             "chat_template": data.template.origin if data.has_chats else None,

@@ -9,7 +9,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
-from looptrainer._notices import logger
+from looptrainer._utils.logging import logger
 
 State = Literal["ready", "loading", "training", "completed", "stopped", "cancelled", "failed"]
 Request = Literal["stopped", "cancelled"]
@@ -27,7 +27,7 @@ class FinetuneProgress:
         message: What the job is doing, or how it ended.
         step, total_steps, epoch: Updates made and planned, and passes over the data. A resume counts on.
         loss, learning_rate, grad_norm: Of the last logged step.
-        tokens: Trained on so far, on all processes, without padding.
+        tokens: ExternalParameters on so far, on all processes, without padding.
         tokens_per_second: Since this run's first step began.
         eval_loss: Of the last evaluation.
         elapsed: Seconds since `start()`, and those that led to the checkpoint that was resumed.

@@ -15,8 +15,8 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from looptrainer._notices import logger
-from looptrainer._refusal import printable
+from looptrainer._utils.errors import printable
+from looptrainer._utils.logging import logger
 from looptrainer.finetune._progress import FinetuneProgress
 
 _SECONDS_PER_LINE = 10
@@ -40,11 +40,11 @@ def _figures(progress: FinetuneProgress) -> str:
 
 
 class Screen(logging.Handler):
-    """Writes to standard error. Of several processes, only the first `speaks`."""
+    """Writes to standard error. Of several processes, only the first `enabled`."""
 
-    def __init__(self, speaks: bool) -> None:
+    def __init__(self, enabled: bool) -> None:
         super().__init__()
-        self._console = Console(stderr=True, quiet=not speaks, highlight=False)
+        self._console = Console(stderr=True, quiet=not enabled, highlight=False)
         self._spinner, self._last = Spinner("line", style="cyan"), FinetuneProgress(message="Starting")
         self._next_line = 0.0
 

@@ -11,7 +11,7 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.integrations.integration_utils import TensorBoardCallback, rewrite_logs
 
-from looptrainer._refusal import Refusal
+from looptrainer._utils.errors import UsageError
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._folder import Folder
 
@@ -45,7 +45,7 @@ def _wandb_run(config: FinetuneConfig, folder: Folder) -> Any:
             settings=settings,
         )
     except wandb.Error as error:
-        raise Refusal(
+        raise UsageError(
             f"W&B can't be reported to: {error} Log in, set wandb_token, or drop it from report_to."
         ) from None
 

@@ -11,8 +11,8 @@ from trl.trainer.sft_config import SFTConfig
 from trl.trainer.sft_trainer import SFTTrainer
 
 from looptrainer import compat
-from looptrainer._ranks import Ranks
-from looptrainer._refusal import Refusal
+from looptrainer._utils.distributed import Collectives
+from looptrainer._utils.errors import UsageError
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._data.collators import real_tokens
 from looptrainer.finetune._watch import Watch
@@ -22,7 +22,7 @@ from looptrainer.trainer import LoopTrainer
 
 def precision(config: FinetuneConfig) -> str:
     if config.precision == "fp16" and not torch.cuda.is_available():
-        raise Refusal("fp16 needs a CUDA device. Set precision to auto, bf16 or fp32.")
+        raise UsageError("fp16 needs a CUDA device. Set precision to auto, bf16 or fp32.")
     if config.precision != "auto":
         return config.precision
     if not torch.cuda.is_available():
@@ -78,8 +78,8 @@ class JobTrainer(SFTTrainer, LoopTrainer):
         for parameter, values in adapter:
             if parameter.dtype != values.dtype:
                 parameter.data = values.to(parameter.device)
-        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
-            raise Refusal("A job runs on one device or under DDP. Launch it without FSDP and DeepSpeed.")
+        if compat.has_sharding_back_end(self):
+            raise UsageError("A job runs on one device or under DDP. Launch it without FSDP and DeepSpeed.")
         self.remove_callback(PrinterCallback)
         self.register_state("job", watch)
         self._watch = watch
@@ -87,5 +87,5 @@ class JobTrainer(SFTTrainer, LoopTrainer):
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Stock's count of tokens takes the padding of packed rows for real."""
         batches, labels = super().get_batch_samples(*args, **kwargs)
-        self._watch.tokens += sum(Ranks(self.accelerator).collect(sum(map(real_tokens, batches))))
+        self._watch.tokens += sum(Collectives(self.accelerator).gather(sum(map(real_tokens, batches))))
         return batches, labels

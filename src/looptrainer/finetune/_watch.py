@@ -10,8 +10,8 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from looptrainer._generators import draws_undone
-from looptrainer._notices import logger
+from looptrainer._utils.logging import logger
+from looptrainer._utils.rng import fork_rng
 from looptrainer.finetune import _charts
 from looptrainer.finetune._config import FinetuneConfig, as_tuple
 from looptrainer.finetune._progress import Line
@@ -45,7 +45,7 @@ class Watch(TrainerCallback):
         step, total = progress.global_step, progress.max_steps
         eta = None if self._pace is None else self._pace * max(total - step, 0)
         place = {"step": step, "total_steps": total, "epoch": progress.epoch or 0.0, "tokens": self.tokens, "eta": eta}
-        with draws_undone(args.device):  # whatever the user's callbacks draw
+        with fork_rng(args.device):  # whatever the user's callbacks draw
             self._line.publish(**place, **changes)
 
     def _pass_on_request(self, control: Any, between_steps: bool) -> None:

@@ -14,8 +14,9 @@ from accelerate.utils.memory import clear_device_cache
 
 from looptrainer import compat
 from looptrainer._checkpoint.lock import locked
-from looptrainer._notices import Notices
-from looptrainer._ranks import Ranks
+from looptrainer._utils.distributed import Collectives
+from looptrainer._utils.logging import OnceLogger
+from looptrainer._utils.models import tokenizer_of
 from looptrainer.finetune import _export, _model, _trainer
 from looptrainer.finetune._base import Base
 from looptrainer.finetune._checks import check_installation
@@ -47,18 +48,18 @@ class _Work:
     def __init__(self, config: FinetuneConfig, path: Path, line: Line, stack: ExitStack) -> None:
         self._config, self._line = config, line
         args = _trainer.arguments(config, path)
-        self._ranks, self._first = Ranks(args.distributed_state), args.process_index == 0
+        self._ranks, self._first = Collectives(args.distributed_state), args.process_index == 0
         self._stage(lambda: stack.enter_context(locked(path)) if self._first else None)
         self._folder = folder = self._stage(lambda: Folder(path, config))
         self._base = base = self._stage(lambda: Base(config, line))
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="looptrainer-", ignore_cleanup_errors=True)))
-        data = self._stage(lambda: Prepared(config, base, folder.started, scratch, line, Notices(self._first)))
+        data = self._stage(lambda: Prepared(config, base, folder.started, scratch, line, OnceLogger(self._first)))
         folder.check_examples(data.train.digest)
         train, held_out = data.datasets()
         line.publish(message=f"Loading {config.model}")
         model = self._stage(lambda: _model.trainable(base, config, args, line, folder.resumes))
         closing = data.template.closing_token if data.has_chats else None
-        _export.align_tokens(model, compat.tokenizer_of(base.processor), closing)
+        _export.align_tokens(model, tokenizer_of(base.processor), closing)
         self._stage(lambda: folder.claim(data.train.digest) if self._first else None)
         callbacks = self._stage(lambda: stack.enter_context(trackers(config, folder)) if self._first else [])
         args.ddp_find_unused_parameters = True if base.sees else None  # a batch may have no picture
@@ -85,13 +86,13 @@ class _Work:
                 self._line.check()
                 results.append(action())
 
-        self._ranks.together(attempt)
+        self._ranks.run_and_gather(attempt)
         if self._shared_request():
             raise Halt
         return results[0]
 
     def _shared_request(self) -> str | None:
-        requests = self._ranks.collect(self._line.request)
+        requests = self._ranks.gather(self._line.request)
         for request in filter(None, requests):
             self._line.ask(request)
         return "cancelled" if "cancelled" in requests else next(filter(None, requests), None)
@@ -112,7 +113,7 @@ class _Work:
         self._line.publish(message=f"Writing the {kind}")
         model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
         save = partial(_export.save, model, self._base.processor, self._config.merge)
-        self._ranks.together(lambda: self._folder.replace_model(save) if self._first else None)
+        self._ranks.run_and_gather(lambda: self._folder.replace_model(save) if self._first else None)
         if step < total:
             return {"state": "stopped", "message": f"Stopped at step {step} of {total}. The {kind} so far is in {path}"}
         return {"state": "completed", "message": f"Trained for {step} steps. The {kind} is in {path}", "eta": 0.0}

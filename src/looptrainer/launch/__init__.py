@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from looptrainer._refusal import require_extra
+from looptrainer._utils.errors import require_extra
 
 if TYPE_CHECKING:
     from looptrainer.launch._launcher import Launcher

@@ -10,7 +10,7 @@ import torch
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainingArguments
 from transformers.trainer_utils import has_length
 
-from looptrainer._refusal import Refusal, nearest
+from looptrainer._utils.errors import UsageError, nearest
 from looptrainer.launch import _schedule
 from looptrainer.launch._targets import SPECIAL, Signature, locate
 from looptrainer.launch._tree import REFERENCE, Tree, children, is_interpolated, leaves, reference
@@ -52,14 +52,14 @@ def used_keys(written: Tree, resolved: Tree, own: Collection[str]) -> Tree:
     for key in resolved:
         if key not in known and not is_interpolated(key, written):
             hint = nearest(str(key), known) or f" The keys are {', '.join(known)}."
-            raise Refusal(f"{key} is not a key of the config, and no interpolation uses it.{hint}")
+            raise UsageError(f"{key} is not a key of the config, and no interpolation uses it.{hint}")
     return {key: value for key, value in resolved.items() if key in known and value is not None}
 
 
 def trainer_class(config: Tree) -> Any:
     kind = locate(config.get("trainer", {}).get("_target_", "looptrainer.LoopTrainer"), "trainer")
     if not (inspect.isclass(kind) and issubclass(kind, Trainer)):
-        raise Refusal("trainer._target_ must be a subclass of transformers.Trainer, such as trl.SFTTrainer.")
+        raise UsageError("trainer._target_ must be a subclass of transformers.Trainer, such as trl.SFTTrainer.")
     return kind
 
 
@@ -80,10 +80,10 @@ def check(config: Tree, own_stages: Collection[str]) -> None:
     for key, node in config.items():
         fits = isinstance(node, dict) or (key in PARTS[1:] and reference(node))
         if key in KEYS and key not in own_stages and not (fits or (key == "callbacks" and isinstance(node, list))):
-            raise Refusal(f"{key} must be a {'list' if key == 'callbacks' else 'dict'}, not {node!r:.80}.")
+            raise UsageError(f"{key} must be a {'list' if key == 'callbacks' else 'dict'}, not {node!r:.80}.")
     for needed in (["model"], ["train_dataset", "train_dataloader"]):
         if not any(key in config or key in own_stages for key in needed):
-            raise Refusal(f"The config has no {' or '.join(needed)}. Add one, with a _target_.")
+            raise UsageError(f"The config has no {' or '.join(needed)}. Add one, with a _target_.")
     _check_settings(config)
     for key, node in config.items():
         if key in ("args", "trainer", "warmup", "loop_options"):
@@ -105,15 +105,17 @@ def check_built(config: Tree, parts: dict[str, Any]) -> None:
     """What only the parts themselves can tell."""
     loss_fn, loader = parts["loss_fn"], parts["train_dataloader"]
     if isinstance(loss_fn, torch.nn.modules.loss._Loss) and loss_fn.reduction in ("sum", "none"):
-        raise Refusal(f"loss_fn.reduction is {loss_fn.reduction}, but the loop weighs a batch's mean. Remove that key.")
+        raise UsageError(
+            f"loss_fn.reduction is {loss_fn.reduction}, but the loop weighs a batch's mean. Remove that key."
+        )
     if isinstance(loss_fn, torch.nn.Module) and any(each.requires_grad for each in loss_fn.parameters()):
-        raise Refusal("loss_fn has parameters that no optimizer would train. Put them in the model, or freeze them.")
+        raise UsageError("loss_fn has parameters that no optimizer would train. Put them in the model, or freeze them.")
     for key in ("train_dataloader", "eval_dataloader"):
         if parts[key] is not None and not isinstance(parts[key], torch.utils.data.DataLoader):
-            raise Refusal(f"{key} must be a DataLoader, not a {type(parts[key]).__name__}.")
+            raise UsageError(f"{key} must be a DataLoader, not a {type(parts[key]).__name__}.")
     for name, size in batch_sizes(parts).items():
         if config["args"].get(name, size) != size:
-            raise Refusal(f"args.{name} would have no effect, as the dataloader's batch_size is {size}. Remove it.")
+            raise UsageError(f"args.{name} would have no effect, as the dataloader's batch_size is {size}. Remove it.")
     has_epochs = has_length(parts["train_dataset"] if loader is None else loader)
     if not (has_epochs or config.get("loop_options", {}).get("epoch_length")):
         _schedule.Warmup(**config.get("warmup", {})).updates(max_steps=0, per_epoch=None)
@@ -124,7 +126,7 @@ def _require_targets(key: str, node: Any) -> None:
     for name, each in children(node, key) if several else [(key, node)]:
         if not (reference(each) or each is None or (isinstance(each, dict) and "_target_" in each)):
             close = [n for n in each if nearest(str(n), ["_target_"])] if isinstance(each, dict) else []
-            raise Refusal(f"{name} has no _target_." + "".join(f" Is {name}.{n} meant for it?" for n in close[:1]))
+            raise UsageError(f"{name} has no _target_." + "".join(f" Is {name}.{n} meant for it?" for n in close[:1]))
 
 
 def _check_nested(nodes: list[tuple[str, Any]]) -> None:
@@ -146,23 +148,23 @@ def _check_settings(config: Tree) -> None:
     args, trainer = config.setdefault("args", {}), config.get("trainer", {})
     Signature(arguments_class(config)).check(args, "args", partial=True)
     if not isinstance(args.get("output_dir"), str) or reference(args["output_dir"]) or not args["output_dir"]:
-        raise Refusal("The config has no args.output_dir. Name a folder for the run.")
+        raise UsageError("The config has no args.output_dir. Name a folder for the run.")
     for name in ("hub_token", "push_to_hub_token"):
         if args.get(name):
-            raise Refusal(f"args.{name} would be stored in every checkpoint. Log in, or set HF_TOKEN instead.")
+            raise UsageError(f"args.{name} would be stored in every checkpoint. Log in, or set HF_TOKEN instead.")
     if args.get("resume_from_checkpoint"):
-        raise Refusal("args.resume_from_checkpoint is not used. Go on with --resume DIR.")
+        raise UsageError("args.resume_from_checkpoint is not used. Go on with --resume DIR.")
     for name in trainer.keys() & _TRAINERS_PARTS.keys():
-        raise Refusal(f"trainer.{name} belongs at the top of the config, as {_TRAINERS_PARTS[name]}.")
+        raise UsageError(f"trainer.{name} belongs at the top of the config, as {_TRAINERS_PARTS[name]}.")
     Signature(trainer_class(config)).check(trainer, "trainer", _TRAINERS_PARTS)
     for key, kind in (("loop_options", LoopOptions), ("warmup", _schedule.Warmup)):
         if special := config.get(key, {}).keys() & set(SPECIAL):
-            raise Refusal(f"{key} takes plain keys. Remove its {min(special)}.")
+            raise UsageError(f"{key} takes plain keys. Remove its {min(special)}.")
         Signature(kind).check(config.get(key, {}), key)
         try:
             kind(**config.get(key, {}))
         except ValueError as error:
-            raise Refusal(str(error).replace("LoopOptions.", "loop_options.")) from None
+            raise UsageError(str(error).replace("LoopOptions.", "loop_options.")) from None
     _check_clashes(config, args)
 
 
@@ -172,16 +174,16 @@ def _check_clashes(config: Tree, args: Tree) -> None:
         for name in (name for name in names if part in config and name in args):
             handed_on = name == "learning_rate" and "lr" not in config[part]
             if not handed_on and (part == "warmup" or args[name] not in values):
-                raise Refusal(f"args.{name} would have no effect, as the config has its own {part}. Set it there.")
+                raise UsageError(f"args.{name} would have no effect, as the config has its own {part}. Set it there.")
     if "warmup" in config and (own := _schedule.own_warmup_key(config.get("scheduler", {}))):
-        raise Refusal(f"warmup would have no effect, as scheduler.{own} is given. Remove one of them.")
+        raise UsageError(f"warmup would have no effect, as scheduler.{own} is given. Remove one of them.")
     warms = any([*config.get("warmup", {}).values(), *map(args.get, _REPLACED["warmup"])])
     if warms and str(config.get("scheduler", {}).get("_target_")).endswith(".ReduceLROnPlateau"):
-        raise Refusal("ReduceLROnPlateau steps after evaluations, so it can't follow a warm-up. Remove one of them.")
+        raise UsageError("ReduceLROnPlateau steps after evaluations, so it can't follow a warm-up. Remove one of them.")
     for kind in ("train", "eval"):
         taken = any(f"${{built:{kind}_dataset" in str(value) for _, value in leaves(config.get(f"{kind}_dataloader")))
         if f"{kind}_dataloader" in config and f"{kind}_dataset" in config and not taken:
-            raise Refusal(
+            raise UsageError(
                 f"{kind}_dataset would have no effect, as there is a {kind}_dataloader. Remove it, or give the "
                 f"dataloader ${{built:{kind}_dataset}}."
             )
@@ -192,10 +194,10 @@ def _check_references(config: Tree, built: set[str]) -> None:
         if not (isinstance(value, str) and (found := REFERENCE.search(value))):
             continue
         if not reference(value):
-            raise Refusal(f"{key}: {found[0]} must be the whole value, as it is not text.")
+            raise UsageError(f"{key}: {found[0]} must be the whole value, as it is not text.")
         in_scheduler, name = key.startswith("scheduler."), found[2].partition(".")[0]
         known = built - {"scheduler", "optimizer"} | ({"optimizer"} if in_scheduler else set())
         if found[1] == "plan" and not in_scheduler:
-            raise Refusal(f"{key}: the plan is known only to the scheduler. Read run.plan in a phase instead.")
+            raise UsageError(f"{key}: the plan is known only to the scheduler. Read run.plan in a phase instead.")
         if name not in (choices := sorted(known) if found[1] == "built" else list(_schedule.PLAN)):
-            raise Refusal(f"{key}: {found[0]} is not one of {', '.join(choices)}.{nearest(name, choices)}")
+            raise UsageError(f"{key}: {found[0]} is not one of {', '.join(choices)}.{nearest(name, choices)}")

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from looptrainer._refusal import Refusal, exit_status
+from looptrainer._utils.errors import UsageError, exit_status
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -34,7 +34,7 @@ def execute(program: str, kind: Callable[[], Any], options: argparse.Namespace) 
             overrides = [options.config] * (options.config is not None) + options.overrides
             launcher = kind().resume(options.resume, overrides, allow_changes=options.allow_changes)
         elif options.config is None or options.allow_changes:
-            raise Refusal("Give a config file, or --resume DIR. --allow-changes is for a resume.")
+            raise UsageError("Give a config file, or --resume DIR. --allow-changes is for a resume.")
         else:
             launcher = kind()(options.config, options.overrides)
         if options.dump_config:
@@ -47,7 +47,7 @@ def execute(program: str, kind: Callable[[], Any], options: argparse.Namespace) 
 
 
 def _train(program: str, launcher: Any, auto_resume: bool) -> None:
-    from looptrainer._ranks import leave_group
+    from looptrainer._utils.distributed import leave_group
 
     def how_to_go_on() -> str:
         return f"Go on with: {program} --resume {shlex.quote(str(launcher.output_dir))}"

@@ -26,10 +26,10 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
-from looptrainer._decoding import opened
-from looptrainer._notices import Notices
-from looptrainer._refusal import Refusal, nearest
-from looptrainer._shadow import shadow
+from looptrainer import compat
+from looptrainer._utils.errors import UsageError, nearest
+from looptrainer._utils.logging import OnceLogger
+from looptrainer._utils.text import opened
 from looptrainer.launch._tree import Tree, children, leaves, mapped
 
 Resolvers = Mapping[str, Callable[..., Any]]
@@ -55,11 +55,11 @@ class _Files(FileConfigSource):
         if (path := self._find(config_path)) is None:
             raise ConfigLoadError(f"Config not found: {Path(self.path, config_path)}")
         try:
-            with opened(path, None, Notices(speaks=False)) as file:
+            with opened(path, None, OnceLogger(enabled=False)) as file:
                 text = file.read()
             config = OmegaConf.load(io.StringIO(text))
         except (yaml.YAMLError, OmegaConfBaseException, OSError, RecursionError) as error:
-            raise Refusal(f"{path} is not valid YAML: {error}".replace('in "<file>", ', "at ")) from None
+            raise UsageError(f"{path} is not valid YAML: {error}".replace('in "<file>", ', "at ")) from None
         return ConfigResult(self.provider, self.full_path(), config, self._get_header_dict(text))
 
 
@@ -73,18 +73,18 @@ def _load(path: Path, overrides: Sequence[str]) -> DictConfig:
 
 def _composed(path: Path, overrides: Sequence[str]) -> DictConfig:
     if not path.is_file():
-        raise Refusal(f"There is no file {path}.{nearest(path.name, (each.name for each in path.parent.glob('*')))}")
+        raise UsageError(f"There is no file {path}.{nearest(path.name, (each.name for each in path.parent.glob('*')))}")
     try:
         return _load(path, overrides)
     except (HydraException, OmegaConfBaseException, ValueError) as error:
-        if isinstance(error, Refusal):
+        if isinstance(error, UsageError):
             raise
         message = str(error).partition("\nConfig search path:")[0].strip()
         if found := re.match(r"Could not (?:override|delete from config\.) '([^']+)'", message):
             with suppress(HydraException):
                 known = _unresolved(_load(path, []))
                 message += "\n" + nearest(found[1], (key for key, _ in leaves(known) if key[:6] != "hydra.")).strip()
-        raise Refusal(f"{path.name}: {message.strip()}") from None
+        raise UsageError(f"{path.name}: {message.strip()}") from None
 
 
 def _unresolved(config: DictConfig) -> Tree:
@@ -152,7 +152,7 @@ class Composed:
 def compose(path: Path, overrides: Sequence[str], resolvers: Resolvers) -> Composed:
     config = _composed(path, overrides)
     hydra, later = HydraConfig.instance(), {name: partial(_deferred, name) for name in ("built", "plan")}
-    with shadow(hydra, "cfg", OmegaConf.masked_copy(config, ["hydra"])), _registered({**resolvers, **later}):
+    with compat.hydra_config_set(hydra, OmegaConf.masked_copy(config, ["hydra"])), _registered({**resolvers, **later}):
         with open_dict(config):
             del config["hydra"]
         try:
@@ -164,4 +164,4 @@ def compose(path: Path, overrides: Sequence[str], resolvers: Resolvers) -> Compo
                 message += "." + nearest(found[1], (key for key, _ in leaves(_unresolved(config))))
             elif message.startswith("Missing mandatory"):
                 message = f"It has no value. Give one, as in {error.full_key}=VALUE."
-            raise Refusal(f"{error.full_key}: {message}") from None
+            raise UsageError(f"{error.full_key}: {message}") from None

@@ -19,15 +19,14 @@ from transformers import TrainingArguments, set_seed
 from looptrainer import compat
 from looptrainer._checkpoint import files
 from looptrainer._checkpoint.lock import locked
-from looptrainer._notices import logger
-from looptrainer._ranks import Ranks
-from looptrainer._refusal import Refusal
+from looptrainer._utils.distributed import Collectives
+from looptrainer._utils.errors import UsageError
+from looptrainer._utils.logging import logger
 from looptrainer._with_loop import with_loop
 from looptrainer.launch import _checks, _command, _redaction, _schedule, _wiring
 from looptrainer.launch._setting import Folder, Setting, Stored
 from looptrainer.launch._targets import Signature, locate
 from looptrainer.launch._tree import as_yaml, escaped, leaves, mapped, reference
-from looptrainer.run import Run
 from looptrainer.trainer import LoopTrainer
 
 L = TypeVar("L", bound="Launcher")
@@ -95,7 +94,7 @@ class Launcher:
         """
         setting = self._setting
         with setting.entered(), ExitStack() as stack:
-            ranks = Ranks((args := self.built("args")).distributed_state)
+            ranks = Collectives((args := self.built("args")).distributed_state)
             setting.agree_on_folder(ranks, args)
             first = args.process_index == 0
 
@@ -107,7 +106,7 @@ class Launcher:
                     setting.store(ranks.count)
                 return steps
 
-            finished = ranks.together(lambda: claim() if first else None)[0]
+            finished = ranks.run_and_gather(lambda: claim() if first else None)[0]
             parts = {name: self.built(name) for name in _checks.PARTS if name != "model"}
             _checks.check_built(setting.config, parts)
             for name, size in _checks.batch_sizes(parts).items():
@@ -120,12 +119,12 @@ class Launcher:
                 trainer.train(resume_from_checkpoint="auto")
                 trainer.save_model()
                 steps = trainer.state.global_step, trainer.state.max_steps
-                ranks.together(lambda: setting.mark_finished(*steps) if first else None)
+                ranks.run_and_gather(lambda: setting.mark_finished(*steps) if first else None)
             else:
                 self._load_finished(trainer, finished)
-            scored = finished is not None and ranks.collect((setting.folder / "eval_results.json").exists())[0]
+            scored = finished is not None and ranks.gather((setting.folder / "eval_results.json").exists())[0]
             if trainer.eval_dataset is not None and not scored:
-                trainer.save_metrics("eval", compat.evaluate(trainer, Run()), combined=False)
+                trainer.save_metrics("eval", compat.evaluate(trainer), combined=False)
         return trainer
 
     # For the stages to call
@@ -133,7 +132,7 @@ class Launcher:
     def built(self, name: str) -> Any:
         """What `build_NAME` gives, which is called once. It is what `${built:NAME}` stands for."""
         if name in self._building:
-            raise Refusal(f"{' needs '.join([*self._building, name])}. Remove one of these ${{built:...}}.")
+            raise UsageError(f"{' needs '.join([*self._building, name])}. Remove one of these ${{built:...}}.")
         if name not in self._built:
             self._building.append(name)
             try:
@@ -159,7 +158,7 @@ class Launcher:
         try:
             args: TrainingArguments = self._instantiate(node, target=_checks.arguments_class(self._setting.config))
         except ValueError as error:
-            raise Refusal(f"args: {error}") from error
+            raise UsageError(f"args: {error}") from error
         return args
 
     def build_tokenizer(self) -> Any:
@@ -248,9 +247,13 @@ class Launcher:
 
     def _load_finished(self, trainer: LoopTrainer, steps: list[int]) -> None:
         if compat.engine_loads_weights(trainer):
-            raise Refusal(f"The run in {self.output_dir} has finished, and its model is there. Nothing is left to do.")
+            raise UsageError(
+                f"The run in {self.output_dir} has finished, and its model is there. Nothing is left to do."
+            )
         if not any(files.is_weights(path.name) for path in self.output_dir.iterdir()):
-            raise Refusal(f"The run in {self.output_dir} has finished, but its model is gone. Give another output_dir.")
+            raise UsageError(
+                f"The run in {self.output_dir} has finished, but its model is gone. Give another output_dir."
+            )
         logger.warning(f"The run in {self.output_dir} has finished, and is not trained again.")
         trainer._load_from_checkpoint(str(self.output_dir))
         trainer.state.global_step, trainer.state.max_steps = steps

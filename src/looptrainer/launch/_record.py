@@ -11,8 +11,9 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-from looptrainer._checkpoint import catalog, disk, files, manifest, records
-from looptrainer._refusal import Refusal
+from looptrainer._checkpoint import catalog, files, manifest, records
+from looptrainer._utils import disk
+from looptrainer._utils.errors import UsageError
 from looptrainer.launch._secrets import is_secret, may_be_secret
 from looptrainer.launch._tree import Tree, as_yaml, leaves
 
@@ -36,7 +37,7 @@ def versions() -> dict[str, str]:
 def read(folder: Path) -> dict[str, Any]:
     if not (folder / RECORD).is_file():
         above = f" Did you mean {folder.parent}?" * (folder.parent / RECORD).is_file()
-        raise Refusal(f"{folder} is not the folder of a launched run: it has no {RECORD}.{above}")
+        raise UsageError(f"{folder} is not the folder of a launched run: it has no {RECORD}.{above}")
     record = records.read(folder / RECORD, FORMAT, _KINDS)
     return _from_format_1(record, folder) if record["format"] == 1 else record
 
@@ -51,7 +52,7 @@ def _from_format_1(record: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def environment_digests(reads: Mapping[str, Collection[str]]) -> dict[str, int]:
-    """For each variable that can change the result, 16 bits by which a resume notices another value.
+    """For each variable that can change the result, 16 bits by which a resume log_once another value.
 
     One that may be a secret gets none, and so a token may be replaced.
     """
@@ -70,10 +71,10 @@ def require_free(folder: Path) -> None:
     ours = (folder / RECORD).exists()
     if catalog.has_checkpoint(folder) or has_work(folder):
         resume = f"Go on with --resume {folder}, or give" if ours else "Give"
-        raise Refusal(f"{folder} has a run already. {resume} another args.output_dir.")
+        raise UsageError(f"{folder} has a run already. {resume} another args.output_dir.")
     found = (path for pattern in (CONFIG, "*config.json", "*.safetensors") for path in folder.glob(pattern))
     if not ours and (taken := next(found, None)):
-        raise Refusal(f"{folder} has a {taken.name} that the run would overwrite. Give another args.output_dir.")
+        raise UsageError(f"{folder} has a {taken.name} that the run would overwrite. Give another args.output_dir.")
 
 
 def write(folder: Path, config: Tree | None, record: dict[str, Any]) -> None:

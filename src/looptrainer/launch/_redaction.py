@@ -10,8 +10,9 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from looptrainer import compat
-from looptrainer._modules import leaves
-from looptrainer._refusal import Refusal
+from looptrainer._utils.errors import UsageError
+from looptrainer._utils.models import configuration_of, core_model
+from looptrainer._utils.modules import leaves
 from looptrainer.launch._secrets import occurs_in
 from looptrainer.launch._targets import Signature
 
@@ -72,21 +73,21 @@ def _stray_keys(owner: Any, settings: dict[str, Any], private: Collection[str]) 
 
 def redact_model_files(trainer: Any, private: Collection[str]) -> None:
     """A tokenizer and a model's configuration save any keyword that they were given, known to them or not."""
-    tokenizer, model = compat.tokenizer(trainer), compat.core_model(trainer)
+    tokenizer, model = compat.tokenizer(trainer), core_model(trainer)
     saved_keywords = vars(tokenizer).get("init_kwargs", {}) if tokenizer is not None else {}
     if isinstance(tokenizer, PreTrainedTokenizerBase):
         usual = {tokenizer.special_tokens_map.get(name) for name in _SPECIAL_TOKENS}
         if _has_private([token for token in tokenizer.all_special_tokens if token not in usual], private):
-            raise Refusal(
+            raise UsageError(
                 "The tokenizer has taken a private value for a special token, and would save it. Give the Hub's "
                 "token under the key `token`, or set HF_TOKEN."
             )
     for key in _stray_keys(tokenizer, saved_keywords, private) if saved_keywords else ():
         del saved_keywords[key]
-    if (settings := compat.configuration_of(model)) and (stray := _stray_keys(model.config, settings, private)):
+    if (settings := configuration_of(model)) and (stray := _stray_keys(model.config, settings, private)):
         known = type(model.config)().to_dict() if compat.has_default_configuration(model) else {}
         if stray := [key for key in stray if key not in known]:
-            raise Refusal(
+            raise UsageError(
                 f"The model's {stray[0]} is a secret or comes from the environment, and would be saved in its "
                 "config.json. Keep it out of the model's configuration or, if it is no secret, give it as an override."
             )

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR, SequentialLR
 
-from looptrainer._refusal import Refusal
+from looptrainer._utils.errors import UsageError
 
 _TOTAL = ("num_training_steps", "total_steps", "T_max", "total_iters", "max_steps", "max_iters", "t_total", "num_steps")
 _WARMUP = ("num_warmup_steps", "warmup_steps", "warmup_iters", "warmup_updates", "pct_start")
@@ -28,11 +28,11 @@ class Warmup:
     def __post_init__(self) -> None:
         given = [value for value in vars(self).values() if value is not None]
         if len(given) > 1 or not all(0 <= value < math.inf for value in given) or (self.ratio or 0) > 1:
-            raise Refusal("warmup takes one of ratio (from 0 to 1), steps and epochs, and no negative number.")
+            raise UsageError("warmup takes one of ratio (from 0 to 1), steps and epochs, and no negative number.")
 
     def updates(self, max_steps: int, per_epoch: int | None) -> int | None:
         if self.epochs is not None and per_epoch is None:
-            raise Refusal("warmup.epochs needs data with a length, or loop_options.epoch_length.")
+            raise UsageError("warmup.epochs needs data with a length, or loop_options.epoch_length.")
         exact = self.steps
         for share, whole in ((self.ratio, max_steps), (self.epochs, per_epoch)):
             if share is not None and whole is not None:

@@ -13,9 +13,9 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from looptrainer._checkpoint import catalog
-from looptrainer._notices import logger
-from looptrainer._ranks import Ranks
-from looptrainer._refusal import Refusal
+from looptrainer._utils.distributed import Collectives
+from looptrainer._utils.errors import UsageError
+from looptrainer._utils.logging import logger
 from looptrainer.launch import _checks, _record
 from looptrainer.launch._compose import Resolvers, compose
 from looptrainer.launch._secrets import storable
@@ -73,13 +73,13 @@ class Setting:
             self.folder = stored.folder if stored else Path(self.config["args"]["output_dir"]).expanduser().absolute()
         if stored is not None:
             if _stored_config(stored)["args"]["output_dir"] != self.storable.config["args"]["output_dir"]:
-                raise Refusal("A run goes on in its own folder. For another args.output_dir, copy the folder first.")
+                raise UsageError("A run goes on in its own folder. For another args.output_dir, copy the folder first.")
             self._compare(stored, with_config=bool(overrides))
 
     def _take_record(self, folder: Path) -> None:
         record = _record.read(folder)
         if record["launcher"].rpartition(".")[2] != self._record["launcher"].rpartition(".")[2]:
-            raise Refusal(f"This run was made by {record['launcher']}. Resume it with that class.")
+            raise UsageError(f"This run was made by {record['launcher']}. Resume it with that class.")
         self._record, self._has_record = record, True
 
     def _compare(self, stored: Stored, with_config: bool) -> None:
@@ -91,7 +91,7 @@ class Setting:
             f"${name} has another value" for name, now in self._digests.items() if then.get(name, now) != now
         ]
         if self._changes and not stored.allow_changes:
-            raise Refusal(
+            raise UsageError(
                 f"These would change the run's result: {'; '.join(self._changes)}. "
                 f"Undo them, or give --resume {stored.folder} --allow-changes."
             )
@@ -108,7 +108,7 @@ class Setting:
         """The run's steps and its planned steps, if it has ended and saved its model, and is not to go on."""
         finished: list[int] | None = _record.read(self.folder).get("finished") if self._has_record else None
         if finished and self._changes and not catalog.has_checkpoint(self.folder):
-            raise Refusal(
+            raise UsageError(
                 f"The run in {self.folder} has finished and has no checkpoint, so it would be trained again from the "
                 "start, over its model. Launch a new run with another args.output_dir."
             )
@@ -127,9 +127,9 @@ class Setting:
             os.chdir(here)
             sys.path[:] = [each for each in sys.path if each not in added]
 
-    def agree_on_folder(self, ranks: Ranks, args: Any) -> None:
+    def agree_on_folder(self, ranks: Collectives, args: Any) -> None:
         """A name made from the time may differ between processes."""
-        self.folder = ranks.collect(self.folder)[0]
+        self.folder = ranks.gather(self.folder)[0]
         args.output_dir = str(self.folder)
 
     def store(self, processes: int) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections.abc
 import enum
 import inspect
-import logging
 import os
 import sys
 import types
@@ -20,8 +19,8 @@ from typing import Any
 import torch
 from hydra.utils import get_object
 
-from looptrainer._refusal import Refusal, nearest
-from looptrainer._shadow import shadow
+from looptrainer import compat
+from looptrainer._utils.errors import UsageError, nearest
 from looptrainer.launch._tree import reference
 
 SPECIAL = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_")
@@ -31,26 +30,21 @@ _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 def locate(name: Any, key: str) -> Any:
     if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
-        raise Refusal(f"{key}._target_ must be a dotted path such as torch.optim.AdamW, not {name!r:.80}.")
+        raise UsageError(f"{key}._target_ must be a dotted path such as torch.optim.AdamW, not {name!r:.80}.")
     try:
-        with _quiet():
+        with compat.hydra_logger_disabled():
             target = get_object(name)
     except Exception as error:  # importing runs the module's code
-        raise Refusal(f"{key}._target_: {name} {_why_not(name, error)}") from None
+        raise UsageError(f"{key}._target_: {name} {_why_not(name, error)}") from None
     if not callable(target):
-        raise Refusal(f"{key}._target_: {name} is not a class or a function.")
+        raise UsageError(f"{key}._target_: {name} is not a class or a function.")
     return target
-
-
-def _quiet() -> Any:
-    """Hydra logs the error that it raises."""
-    return shadow(logging.getLogger("hydra.utils"), "disabled", True)
 
 
 def _why_not(name: str, error: Exception) -> str:
     parts = name.split(".")
     for end in range(len(parts) - 1, -1, -1):
-        with suppress(Exception), _quiet():
+        with suppress(Exception), compat.hydra_logger_disabled():
             known = dir(get_object(".".join(parts[:end]))) if end else [*sys.modules, *packages_distributions()]
             close = get_close_matches(parts[end], known, n=1) if parts[end] not in known else []
             if close:
@@ -113,9 +107,9 @@ class Signature:
                 self._check_value(name, value, f"{key}.{name}")
             elif not self.is_open or nearest(name, missing) or get_close_matches(name, SPECIAL, cutoff=0.8):
                 hint = nearest(name, [*self.parameters, *SPECIAL]) or f" It takes {', '.join(self.parameters):.400}."
-                raise Refusal(f"{key}.{name} is not a key of {node.get('_target_', key)}.{hint}")
+                raise UsageError(f"{key}.{name} is not a key of {node.get('_target_', key)}.{hint}")
         if missing and not (partial or node.get("_partial_")):
-            raise Refusal(
+            raise UsageError(
                 f"{key} lacks {', '.join(missing)}, which {node.get('_target_', key)} needs. Add that or, to pass on "
                 "the function itself, `_partial_: true`."
             )
@@ -135,7 +129,7 @@ class Signature:
             hint = " Write it without quotes, with a point for decimals; from the environment, use oc.decode."
         elif str in plain and value is not None and not isinstance(value, (dict, list)):
             hint = " Put it in quotes, or YAML reads it as a number or a boolean."
-        raise Refusal(f"{key} must be {wanted}, not {value!r:.80}.{hint}")
+        raise UsageError(f"{key} must be {wanted}, not {value!r:.80}.{hint}")
 
 
 def _hands_on(function: Any) -> bool:

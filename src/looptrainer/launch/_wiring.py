@@ -10,9 +10,9 @@ import torch
 from transformers.trainer_utils import has_length
 
 from looptrainer import compat
-from looptrainer._data.place import shortest
-from looptrainer._ranks import Ranks
-from looptrainer._shadow import shadow
+from looptrainer._data.position import shortest
+from looptrainer._utils.distributed import Collectives
+from looptrainer._utils.plan import count_updates
 from looptrainer.launch._schedule import Warmup
 
 
@@ -72,8 +72,8 @@ def use_schedule(trainer: Any, build: Callable[[Any, int, int], Any], warmup: Wa
         nonlocal per_epoch
         dataloader = get_dataloader()
         if trainer.loop_options.epoch_length is None:
-            batches = shortest(Ranks(trainer.accelerator), len(dataloader) if has_length(dataloader) else None)
-            per_epoch = compat.count_updates(args, batches).updates_per_epoch
+            batches = shortest(Collectives(trainer.accelerator), len(dataloader) if has_length(dataloader) else None)
+            per_epoch = count_updates(args, batches).updates_per_epoch
         return dataloader
 
     def create_scheduler(num_training_steps: int, optimizer: Any = None) -> Any:
@@ -82,7 +82,7 @@ def use_schedule(trainer: Any, build: Callable[[Any, int, int], Any], warmup: Wa
         if trainer.lr_scheduler is None:
             trainer.lr_scheduler = build(optimizer or trainer.optimizer, num_training_steps, steps)
             trainer._created_lr_scheduler = trainer.lr_scheduler is not None
-        with shadow(args, "get_warmup_steps", lambda total: steps):
+        with compat.warmup_steps_replaced(args, steps):
             return stock(num_training_steps, optimizer) if trainer.lr_scheduler is None else trainer.lr_scheduler
 
     trainer.create_scheduler = create_scheduler

@@ -10,7 +10,8 @@ import torch
 from transformers import Trainer
 
 from looptrainer import LoopTrainer
-from looptrainer._checkpoint import tensors, validation
+from looptrainer._checkpoint import validation
+from looptrainer._utils import tensors
 from tests.harness import stock
 from tests.harness.case import isolated, looping
 from tests.harness.ranks import on_ranks

@@ -8,7 +8,8 @@ import torch
 from transformers import TrainerCallback
 from two_stages import TwoStages, head_only
 
-from looptrainer import LoopTrainer, _progress
+from looptrainer import LoopTrainer
+from looptrainer._loop import resume, resume_state
 from tests.harness.case import isolated
 from tests.harness.oracle import ACROSS, descend, error, flat, gradients_of, sgd_case, window_loss, windows_of
 from tests.harness.ranks import on_ranks
@@ -168,7 +169,8 @@ def test_the_generator_of_each_device_is_saved(monkeypatch):
         set_rng_state=lambda state, device: generators[device.index].set_state(state),
     )
     monkeypatch.setattr(torch, "ve", kind, raising=False)
-    monkeypatch.setattr(_progress, "_devices", lambda trainer: [torch.device("ve", index) for index in generators])
+    for module in (resume, resume_state):
+        monkeypatch.setattr(module, "rng_devices", lambda trainer: [torch.device("ve", index) for index in generators])
 
     class Noisy(LoopTrainer):
         def extra_losses(self, inputs, outputs):

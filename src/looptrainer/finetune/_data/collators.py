@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from looptrainer import compat
+from looptrainer._utils.models import tokenizer_of
 from looptrainer.finetune._data import pictures
 
 IGNORED = -100
@@ -42,7 +42,7 @@ def real_tokens(batch: Mapping[str, Any]) -> int:
 
 def processed(processor: Any, texts: list[str], images: list[list[Any]]) -> dict[str, Any]:
     """As the processor's own `apply_chat_template` would."""
-    start = compat.tokenizer_of(processor).bos_token
+    start = tokenizer_of(processor).bos_token
     options = {"add_special_tokens": False} if start and texts[0].startswith(start) else {}
     given = images if any(images) else None
     return dict(processor(text=texts, images=given, padding=True, padding_side="right", return_tensors="pt", **options))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from looptrainer._refusal import nearest
+from looptrainer._utils.errors import nearest
 from looptrainer.finetune._data.records import Fault, plain_name
 
 Names = Mapping[str, tuple[str, ...]]

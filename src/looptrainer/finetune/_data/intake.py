@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from looptrainer._notices import Notices
-from looptrainer._refusal import Refusal
+from looptrainer._utils.errors import UsageError
+from looptrainer._utils.logging import OnceLogger
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._data import formats
 from looptrainer.finetune._data.conversations import example
@@ -34,8 +34,16 @@ class Intake:
             and shortened.
     """
 
-    def __init__(self, encoder: Encoder, config: FinetuneConfig, longest: int, line: Line, notices: Notices) -> None:
-        self._encoder, self._config, self._longest, self._line, self._notices = encoder, config, longest, line, notices
+    def __init__(
+        self, encoder: Encoder, config: FinetuneConfig, longest: int, line: Line, log_once: OnceLogger
+    ) -> None:
+        self._encoder, self._config, self._longest, self._line, self._log_once = (
+            encoder,
+            config,
+            longest,
+            line,
+            log_once,
+        )
         self.formats: list[str] = []
         self.read = self.empty = self.cut_off = self.cut = self._fullest = 0
         self._empties: list[str] = []
@@ -70,14 +78,14 @@ class Intake:
             self.cut += encoded.length > self._longest
             yield encoded.row
         if found is None:
-            raise Refusal(f"{table.name} has no rows. Was it saved whole?")
+            raise UsageError(f"{table.name} has no rows. Was it saved whole?")
 
     def _detect(self, table: Table, record: Record) -> formats.Format:
         found = formats.detect(record.values, self._config.columns or {})
         used = found.columns(record.values)
         roles = ", ".join(f"{role}={name!r:.40}" for role, name in used.items())
         unused = ", ".join(f"{name!r:.40}" for name in record.values if name not in used.values())
-        self._notices.tell(
+        self._log_once.info(
             f"{table.name} is read as {found.name}: {roles}{'; not used: ' * bool(unused)}{unused:.200}."
         )
         self.formats += [found.name] * (found.name not in self.formats)
@@ -87,24 +95,24 @@ class Intake:
         """Raise if too much was lost, and else say what was."""
         empties = "; ".join(self._empties) + "; and more" * (self.empty > _NAMED)
         if self.empty > _MOST_LOST * self.read and (self.empty > 1 or self.read == 1):
-            raise Refusal(
+            raise UsageError(
                 f"{self.empty:,} of {counted(self.read)} for {purpose} are empty ({empties}). "
                 "Are the right columns used? If so, remove those rows."
             )
         if self.cut_off > _MOST_LOST * (self.read - self.empty):
-            raise Refusal(
+            raise UsageError(
                 f"At max_length={self._longest}, {self.cut_off:,} of {counted(self.read - self.empty)} for {purpose} "
                 f"are cut off before their answer (first: {self._first_cut_off}). With max_length={self._fullest} "
                 f"every row fits, and from {max(self._needed)} each has something to learn."
             )
         if self.empty:
-            self._notices.warn(f"Dropped {counted(self.empty)} for {purpose} as empty ({empties}).")
+            self._log_once.warn(f"Dropped {counted(self.empty)} for {purpose} as empty ({empties}).")
         if self.cut_off:
-            self._notices.warn(
+            self._log_once.warn(
                 f"Dropped {counted(self.cut_off)} for {purpose} that max_length={self._longest} cuts off before the "
                 f"answer (first: {self._first_cut_off})."
             )
         if self.cut:
-            self._notices.warn(
+            self._log_once.warn(
                 f"Shortened {counted(self.cut)} for {purpose} to {self._longest} tokens, from up to {self._fullest}."
             )

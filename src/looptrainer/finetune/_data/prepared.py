@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from looptrainer import compat
-from looptrainer._notices import Notices
-from looptrainer._refusal import Refusal
+from looptrainer._utils.errors import UsageError
+from looptrainer._utils.logging import OnceLogger
+from looptrainer._utils.models import tokenizer_of
 from looptrainer.finetune._base import Base
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._data import collators
@@ -34,11 +34,17 @@ class Prepared:
     """
 
     def __init__(
-        self, config: FinetuneConfig, base: Base, now: datetime.datetime, scratch: Path, line: Line, notices: Notices
+        self,
+        config: FinetuneConfig,
+        base: Base,
+        now: datetime.datetime,
+        scratch: Path,
+        line: Line,
+        log_once: OnceLogger,
     ) -> None:
-        self._config, self._base, self._scratch, self._line, self._notices = config, base, scratch, line, notices
+        self._config, self._base, self._scratch, self._line, self._log_once = config, base, scratch, line, log_once
         self._own_collator = _resolved(config.data_collator)
-        source = Source(config.data, config.subset, config, line, notices)
+        source = Source(config.data, config.subset, config, line, log_once)
         split = config.split or (source.splits[0] if len(source.splits) == 1 else "train")
         tables, named = source.tables(split), self._named(source, split)
         self.template = Template(base.processor, config, now)
@@ -47,7 +53,7 @@ class Prepared:
         self.train = self.intake.store(tables, scratch / "all")
         self.intake.account("training")
         if self.template.origin == "fallback" and self.has_chats:
-            notices.warn("The model has no chat template, so turns are headed '### User:' and '### Assistant:'.")
+            log_once.warn("The model has no chat template, so turns are headed '### User:' and '### Assistant:'.")
         self.eval: Store | None = None
         self.eval_origin = "none"
         if named:
@@ -62,15 +68,15 @@ class Prepared:
         return self.intake.formats != ["text"]
 
     def _intake(self) -> Intake:
-        return Intake(self._encoder, self._config, self._base.max_length, self._line, self._notices)
+        return Intake(self._encoder, self._config, self._base.max_length, self._line, self._log_once)
 
     def _named(self, source: Source, trained: str) -> list[Table]:
         config = self._config
         if config.eval_data is None:
             if config.eval_split == trained:
-                raise Refusal(f"eval_split is {trained!r}, which is trained on. Name another split.")
+                raise UsageError(f"eval_split is {trained!r}, which is trained on. Name another split.")
             return source.tables(config.eval_split) if config.eval_split else []
-        own = Source(config.eval_data, None, config, self._line, self._notices)
+        own = Source(config.eval_data, None, config, self._line, self._log_once)
         fitting = [name for name in EVAL_SPLITS if name in own.splits and not own.is_files]
         splits = [config.eval_split] if config.eval_split else fitting[:1] or own.splits
         return [table for name in splits for table in own.tables(name)]
@@ -79,7 +85,7 @@ class Prepared:
         intake, name = self._intake(), ", ".join(table.name for table in tables)
         store = intake.store(tables, self._scratch / "eval")
         if intake.read < fewest:
-            self._notices.warn(f"{name} is not used: it has under {fewest} rows. Name it to evaluate on it anyway.")
+            self._log_once.warn(f"{name} is not used: it has under {fewest} rows. Name it to evaluate on it anyway.")
             return False
         intake.account("evaluation")
         self.eval, self.eval_origin = store, name
@@ -88,7 +94,7 @@ class Prepared:
     def _hold_out(self) -> None:
         whole = self.train
         if len(whole) < _FEWEST_TO_DIVIDE:
-            self._notices.warn(f"There is no evaluation, as {counted(len(whole))} are too few to hold some out.")
+            self._log_once.warn(f"There is no evaluation, as {counted(len(whole))} are too few to hold some out.")
             return
         count = min(max(round(_SHARE * len(whole)), _FEWEST), _MOST)
         chosen, held = set(random.Random(self._config.seed).sample(range(len(whole)), count)), []
@@ -116,14 +122,16 @@ class Prepared:
             return collators.custom_batch(rows, self._own_collator)
         if any(row["images"] for row in rows):
             return collators.picture_batch(rows, self._base.processor, self._base.max_length)
-        return collators.text_batch(rows, compat.tokenizer_of(self._base.processor).pad_token_id)
+        return collators.text_batch(rows, tokenizer_of(self._base.processor).pad_token_id)
 
 
 def _resolved(collator: Any) -> Callable[..., Any] | None:
     try:
         found = pkgutil.resolve_name(collator) if isinstance(collator, str) else collator
     except Exception as error:  # in the user's module
-        raise Refusal(f"data_collator {collator!r} can't be imported ({error}). Is it on PYTHONPATH?") from error
+        raise UsageError(f"data_collator {collator!r} can't be imported ({error}). Is it on PYTHONPATH?") from error
     if found is not None and (not callable(found) or isinstance(found, type)):
-        raise Refusal(f"data_collator must be a function or an instance that takes a list of examples, not {found!r}.")
+        raise UsageError(
+            f"data_collator must be a function or an instance that takes a list of examples, not {found!r}."
+        )
     return found

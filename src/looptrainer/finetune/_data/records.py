@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from looptrainer._refusal import Refusal
+from looptrainer._utils.errors import UsageError
 
 MOST_CHARACTERS, MOST_LEVELS, MOST_TURNS = 2_000_000, 32, 1000
 
@@ -29,10 +29,10 @@ class Number(str):
 
 
 class Fault(Exception):
-    """What is wrong with a row. Whoever knows where the row is makes a `Refusal` of it."""
+    """What is wrong with a row. Whoever knows where the row is makes a `UsageError` of it."""
 
-    def at(self, where: str) -> Refusal:
-        return Refusal(f"{where}: {self}")
+    def at(self, where: str) -> UsageError:
+        return UsageError(f"{where}: {self}")
 
 
 class Empty(Fault):

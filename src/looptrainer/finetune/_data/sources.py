@@ -14,9 +14,9 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from looptrainer._decoding import opened
-from looptrainer._notices import Notices
-from looptrainer._refusal import Refusal, nearest
+from looptrainer._utils.errors import UsageError, nearest
+from looptrainer._utils.logging import OnceLogger
+from looptrainer._utils.text import opened
 from looptrainer.finetune._config import FinetuneConfig, as_tuple
 from looptrainer.finetune._data import formats
 from looptrainer.finetune._data.json_rows import JsonRows
@@ -47,8 +47,10 @@ class Source:
         splits: Their names.
     """
 
-    def __init__(self, names: Any, subset: str | None, config: FinetuneConfig, line: Line, notices: Notices) -> None:
-        self._config, self._notices = config, notices
+    def __init__(
+        self, names: Any, subset: str | None, config: FinetuneConfig, line: Line, log_once: OnceLogger
+    ) -> None:
+        self._config, self._log_once = config, log_once
         given = as_tuple(names)
         paths = [Path(name).expanduser() for name in given]
         self.name = ", ".join(map(str, given))
@@ -59,7 +61,7 @@ class Source:
             loaded = self._load()
             self._loaded_splits = loaded if isinstance(loaded, dict) else {"train": loaded}
         elif subset is not None:
-            raise Refusal(f"subset is for a Hub dataset or its folder, but {self.name} names files. Drop it.")
+            raise UsageError(f"subset is for a Hub dataset or its folder, but {self.name} names files. Drop it.")
         else:
             self._files = _by_split(paths)
         self.splits = list(map(str, self._files or self._loaded_splits))
@@ -72,7 +74,7 @@ class Source:
         if self._files and split in self._files:
             return [Table(str(path), partial(self._read, path)) for path in self._files[split]]
         if self._load is None or not (split in self.splits or re.search(r"[\[+]", split)):  # such as train[:100]
-            raise Refusal(f"{self.name} has no split {split!r}. Name one of {', '.join(self.splits)}.")
+            raise UsageError(f"{self.name} has no split {split!r}. Name one of {', '.join(self.splits)}.")
         dataset = self._loaded_splits[split] if split in self.splits else self._load(split=split)
         name = f"{self.name} ({split})"
         return [Table(name, partial(_dataset_records, dataset, name))]
@@ -90,16 +92,16 @@ class Source:
             return load(**split)
         except Exception as error:  # the Hub's client and each reader have their own kinds
             local = "" if Path(self.name).exists() else "is no file or folder here, and "
-            raise Refusal(f"{self.name} {local}can't be loaded as a dataset: {error}") from error
+            raise UsageError(f"{self.name} {local}can't be loaded as a dataset: {error}") from error
 
     def _read(self, path: Path) -> Iterator[Record]:
         try:
             yield from _parquet_records(path) if path.suffix.lower() in _PARQUET else self._text_records(path)
         except OSError as error:
-            raise Refusal(f"{path} can't be read: {error.strerror or error}.") from error
+            raise UsageError(f"{path} can't be read: {error.strerror or error}.") from error
 
     def _text_records(self, path: Path) -> Iterator[Record]:
-        with opened(path, self._config.encoding, self._notices) as file:
+        with opened(path, self._config.encoding, self._log_once) as file:
             known, folder = partial(formats.known_columns, mapping=self._config.columns or {}), path.resolve().parent
             rows = JsonRows(file) if path.suffix.lower() in _JSON else TableRows(file, known)
             try:
@@ -110,7 +112,7 @@ class Source:
             except Fault as fault:
                 raise fault.at(f"{path}, line {rows.line}") from None
         if isinstance(rows, TableRows) and rows.skipped:
-            self._notices.tell(f"{path}: the lines above the header are not used.")
+            self._log_once.info(f"{path}: the lines above the header are not used.")
 
 
 def _by_split(paths: Sequence[Path]) -> dict[str, list[Path]]:
@@ -129,13 +131,13 @@ def _files_in(path: Path) -> list[Path]:
     if path.is_dir():
         files = (file for file in sorted(path.rglob("*")) if file.suffix.lower() in _SUFFIXES and file.is_file())
         if not (shown := [f for f in files if not any(part.startswith(".") for part in f.relative_to(path).parts)]):
-            raise Refusal(f"{path} has no {kinds} file. Name one, or a folder that has some.")
+            raise UsageError(f"{path} has no {kinds} file. Name one, or a folder that has some.")
         return shown
     if not path.exists():
         beside = (file.name for file in path.parent.glob("*"))
-        raise Refusal(f"There is no file {path}.{nearest(path.name, beside)}")
+        raise UsageError(f"There is no file {path}.{nearest(path.name, beside)}")
     if path.suffix.lower() not in _SUFFIXES or not path.is_file():
-        raise Refusal(f"{path} is not a {kinds} file by its name. Rename it, or export it as one.")
+        raise UsageError(f"{path} is not a {kinds} file by its name. Rename it, or export it as one.")
     return [path]
 
 
@@ -149,7 +151,7 @@ def _parquet_records(path: Path) -> Iterator[Record]:
                     number += 1
                     yield Record(_with_class_names(values, features), f"{path}, row {number}", folder)
     except (pa.ArrowException, UnicodeError) as error:
-        raise Refusal(f"{path}, row {number + 1}: this is not whole Parquet ({error}). Export it again.") from None
+        raise UsageError(f"{path}, row {number + 1}: this is not whole Parquet ({error}). Export it again.") from None
 
 
 def _has_features(file: Any) -> bool:

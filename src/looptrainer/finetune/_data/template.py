@@ -12,8 +12,8 @@ from operator import ne
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from looptrainer import compat
-from looptrainer._refusal import Refusal
+from looptrainer._utils.errors import UsageError
+from looptrainer._utils.models import tokenizer_of
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._data.conversations import Turn, said
 from looptrainer.finetune._data.records import Fault
@@ -54,7 +54,7 @@ class Template:
     """
 
     def __init__(self, processor: Any, config: FinetuneConfig, now: datetime.datetime) -> None:
-        self._processor, self._tokenizer = processor, compat.tokenizer_of(processor)
+        self._processor, self._tokenizer = processor, tokenizer_of(processor)
         chosen, own = config.chat_template, processor.chat_template or self._tokenizer.chat_template
         self.origin = "none" if chosen == "none" else "file" if chosen else "model" if own else "fallback"
         # A processor's template takes a turn as parts, and a tokenizer's as one text.
@@ -66,7 +66,7 @@ class Template:
             try:
                 own = Path(chosen).expanduser().read_text(encoding="utf-8-sig")
             except (OSError, UnicodeError) as error:
-                raise Refusal(f"chat_template must be 'none' or a Jinja file in UTF-8: {error}") from None
+                raise UsageError(f"chat_template must be 'none' or a Jinja file in UTF-8: {error}") from None
         processor.chat_template = own
         # Some templates write the date, which would change the examples of a run that is resumed a day later.
         self._dated = _DATE.sub(lambda call: json.dumps(now.strftime(call[2])), own) if isinstance(own, str) else None

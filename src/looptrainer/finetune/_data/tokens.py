@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from looptrainer import compat
+from looptrainer._utils.models import tokenizer_of
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._data import pictures
 from looptrainer.finetune._data.collators import IGNORED, processed
@@ -33,7 +33,7 @@ class Encoded:
 
 class Encoder:
     def __init__(self, processor: Any, sees: bool, template: Template, config: FinetuneConfig, longest: int) -> None:
-        self._processor, self._tokenizer, self._sees = processor, compat.tokenizer_of(processor), sees
+        self._processor, self._tokenizer, self._sees = processor, tokenizer_of(processor), sees
         self._template, self._config, self._longest = template, config, longest
         self._growth: dict[tuple[tuple[int, ...], ...], int] = {}
 

@@ -1,0 +1,107 @@
+"""What other libraries' trainers keep between steps, under the names that they keep it."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
+
+
+_SFT = "trl.trainer.sft_trainer"
+_COUNTERS = ("_step", "_total_train_tokens", "_current_train_step_time")
+_BUFFERS = ("_metrics", "_stored_metrics", "accum_loss_components")  # emptied by each log entry
+_BY_BATCH = ("_step", "_buffered_inputs")  # GRPO's and RLOO's completions, and how far it is through them
+
+
+def _is_from(trainer: LoopTrainer, *packages: str) -> bool:
+    return any(cls.__module__.partition(".")[0] in packages for cls in type(trainer).__mro__)
+
+
+def _copied(value: Any) -> Any:
+    """Down to the numbers, as the buffers are appended to or added to in place."""
+    if isinstance(value, Mapping):
+        return {key: _copied(item) for key, item in value.items()}
+    return list(value) if isinstance(value, list) else copy.deepcopy(value)
+
+
+def _refill(buffer: Any, contents: Mapping[Any, Any]) -> None:
+    """In place, which keeps each level's `defaultdict`."""
+    for key in [key for key in buffer if key not in contents]:
+        del buffer[key]
+    for key, value in contents.items():
+        if isinstance(value, Mapping) and (key in buffer or hasattr(buffer, "default_factory")):
+            _refill(buffer[key], value)
+        else:
+            buffer[key] = _copied(value)
+
+
+def peer_state(trainer: LoopTrainer, completions: bool = True) -> dict[str, Any]:
+    """`completions` hold prompts from the training data."""
+    if not _is_from(trainer, "trl", "sentence_transformers"):
+        return {}
+    attributes = vars(trainer)
+    names = (*_COUNTERS, *(_BY_BATCH if completions else ()))
+    buffers = {name: _copied(attributes[name]) for name in _BUFFERS if isinstance(attributes.get(name), dict)}
+    return {**{name: attributes[name] for name in names if name in attributes}, **buffers}
+
+
+def load_peer_state(trainer: LoopTrainer, state: Mapping[str, Any], same_batches: bool = True) -> None:
+    attributes = vars(trainer)
+    for name, value in state.items():
+        if name in _BUFFERS and isinstance(attributes.get(name), dict):
+            _refill(attributes[name], value)
+        elif name in attributes and (same_batches or name not in _BY_BATCH):
+            attributes[name] = value
+
+
+def rounds_base_weights(trainer: LoopTrainer) -> bool:
+    """To hand vLLM its weights, TRL merges the adapter and takes it out again. What is left is rounding, not work."""
+    return _is_from(trainer, "trl") and bool(getattr(trainer, "use_vllm", False))
+
+
+@contextmanager
+def counters_restored(trainer: LoopTrainer) -> Iterator[None]:
+    """Undo what the trainer counts inside the block: steps, tokens and buffered metrics."""
+    before = peer_state(trainer, completions=False)
+    try:
+        yield
+    finally:
+        load_peer_state(trainer, before)
+
+
+def may_detach_outputs(trainer: LoopTrainer) -> bool:
+    """TRL's later trainers compute their loss without logits, and return those of a pass without gradients."""
+    return _is_from(trainer, "trl")
+
+
+def refuses_outputs(error: Exception) -> bool:
+    """Whether this is how GRPO and RLOO answer `return_outputs=True`."""
+    return isinstance(error, ValueError) and "does not support returning outputs" in str(error)
+
+
+def _owner(trainer: LoopTrainer, method: str, known: tuple[str, ...]) -> str | None:
+    if method in vars(trainer):
+        return f"the trainer's own {method}"
+    owners = (cls for cls in type(trainer).__mro__ if method in vars(cls) and not cls.__module__.startswith(known))
+    return next((f"{cls.__name__}.{method}" for cls in owners), None)
+
+
+def foreign_method(trainer: LoopTrainer, *methods: str) -> str | None:
+    """The first of `methods` with a definition that is not ours, transformers' or that of TRL's SFTTrainer."""
+    known = ("looptrainer.", "transformers.", _SFT, "trl.trainer.base_trainer")
+    return next(filter(None, (_owner(trainer, method, known) for method in methods)), None)
+
+
+def is_sft(trainer: LoopTrainer) -> bool:
+    """TRL's SFTTrainer counts tokens and takes metrics from the model's outputs, inside its loss."""
+    return any(cls.__module__ == _SFT for cls in type(trainer).__mro__)
+
+
+def fuses_head(trainer: LoopTrainer) -> bool:
+    """Whether it scores hidden states itself, given `fused_lm_head=True`, and divides by the label count."""
+    return is_sft(trainer) and hasattr(sys.modules[_SFT], "add_fused_lm_head")

@@ -1,1 +1,0 @@
-"""What looptrainer adds to an evaluation."""

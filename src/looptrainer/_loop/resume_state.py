@@ -1,0 +1,84 @@
+"""What an attempt at training goes on from, as read from a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from looptrainer import compat
+from looptrainer._checkpoint import files, manifest, state_file
+from looptrainer._data.position import DataPosition
+from looptrainer._utils.rng import set_device_states
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
+
+
+_ADDED_IN_FORMAT_2: dict[str, Any] = {
+    "optimizer": None,
+    "requires_grad": {},
+    "scaler": None,
+    "process": None,
+    "device_generators": [],
+    "attached_generators": {},
+}
+
+
+def rng_devices(trainer: LoopTrainer) -> list[torch.device]:
+    """Those whose generators training may draw from. Trainer saves only the current one's, and never Apple's."""
+    devices = [trainer.args.device, *(parameter.device for parameter in trainer.model.parameters())]
+    if trainer.args.n_gpu > 1:  # DataParallel
+        devices += [torch.device("cuda", index) for index in range(trainer.args.n_gpu)]
+    return [device for device in dict.fromkeys(devices) if device.type not in ("cpu", "meta")]
+
+
+@dataclass
+class ResumeState:
+    """What an attempt at training goes on from: nothing, a checkpoint, or an attempt that ran out of memory.
+
+    Attributes:
+        progress, registered: The sections of looptrainer's state file.
+        ended: As in the manifest.
+        in_memory: Puts back what stock's set-up makes anew, where there is no checkpoint to load it from.
+        load_optimizer: Loads the state of an optimizer and a schedule that `init_state` has rebuilt.
+    """
+
+    step: int = 0
+    progress: dict[str, Any] | None = None
+    registered: dict[str, Any] | None = None
+    ended: list[Any] | None = None
+    load_rng: Callable[[], None] | None = None
+    in_memory: Callable[[], None] | None = None
+    load_optimizer: Callable[[], None] | None = None
+
+    @classmethod
+    def read(cls, trainer: LoopTrainer, checkpoint: str | None, ended: list[Any] | None) -> ResumeState:
+        if checkpoint is None:
+            return cls()
+        step = (manifest.read_json(Path(checkpoint, files.TRAINER_STATE)) or {}).get("global_step", 0)
+        rank, device = trainer.args.process_index, trainer.args.device
+        progress, registered = (state_file.read(checkpoint, name, rank, device) for name in ("progress", "registered"))
+        if progress is not None:
+            progress = _ADDED_IN_FORMAT_2 | progress
+
+        def load_rng() -> None:
+            trainer._load_rng_state(checkpoint)
+            if progress is not None and progress["process"] == rank:  # A new process must not draw as the first does.
+                set_device_states(rng_devices(trainer), progress["device_generators"])
+
+        load_optimizer = partial(compat.load_optimizer, trainer, checkpoint)
+        return cls(step, progress, registered or {}, ended, load_rng, load_optimizer=load_optimizer)
+
+    @property
+    def rebuilt_optimizer(self) -> Any:
+        """Its layout, if the saved run had an optimizer or a schedule that the set-up doesn't make."""
+        return self.progress["optimizer"] if self.progress else None
+
+    @property
+    def position(self) -> DataPosition | None:
+        return DataPosition.from_state_dict(self.progress["place"]) if self.progress else None

@@ -1,0 +1,1 @@
+"""What is counted, logged and sampled during training and evaluation."""

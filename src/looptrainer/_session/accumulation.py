@@ -1,0 +1,211 @@
+"""Make a step in two halves: gradients, a call at a time, and then the update when the session's owner says so."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+
+from looptrainer import compat
+from looptrainer._loop import lifecycle
+from looptrainer._session.pending import Pending
+from looptrainer._step.label_weights import count_terms
+from looptrainer._step.loss_hooks import LossFunction
+from looptrainer._step.micro_batches import Piece
+from looptrainer._utils.modules import evaluating
+from looptrainer._utils.optimizers import needs_closure, reset_scaler
+from looptrainer._utils.rng import fork_rng
+from looptrainer.run import Window
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
+
+
+Result = tuple[float, dict[str, float]]
+
+
+def _unknown_loss(model: torch.nn.Module, inputs: Any) -> NoReturn:
+    raise RuntimeError(
+        "A phase runs the pending batches again, but they have no one loss: the calls before this update had "
+        "different loss functions, or a loss_fn was left behind by save_state(). Give all calls the same loss_fn, "
+        "and save after optim_step()."
+    )
+
+
+class Accumulator:
+    """Construct it after `init_state`.
+
+    Attributes:
+        loop: The components of the trainer's run.
+        pending: What the calls since the last update have left.
+    """
+
+    def __init__(self, trainer: LoopTrainer) -> None:
+        self._trainer, self.loop = trainer, trainer._loop_parts
+        self._announced = False
+        self._scale = 1.0
+        loop = self.loop
+        lifecycle.follow_init_state(trainer, loop)
+        loop.external_parameters.follow_changes()
+        loop.nonfinite.mode = "raise"
+        loop.triggers.only_logs = True
+        loop.preemption.enabled = loop.data.checks_source = False
+        loop.micro_batcher.reweigh = self._weighted_by_labels
+        if loop.micro_batcher.unpadder:
+            loop.micro_batcher.unpadder.by_label = True
+        self.drop_pending()
+
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        return [*self.loop.parameters.current(), *self.loop.external_parameters.trained]
+
+    @property
+    def defers(self) -> bool:
+        """Whether gradients wait for the whole window. SAM's, for one, is not a sum over the window's parts."""
+        trainer, pending = self._trainer, self.pending
+        if pending.batches:
+            return not pending.losses
+        return needs_closure(trainer.optimizer) or bool(trainer._loop_overrides("run_step", "compute_gradients"))
+
+    def has_loss(self, window: Window) -> bool:
+        """False where only an override of `compute_gradients` can know the loss of such batches."""
+        trainer, batch = self._trainer, window.batches[0]
+        labelled = isinstance(batch, Mapping) and any("label" in key or key in trainer.label_names for key in batch)
+        own_loss = trainer._loop_overrides("compute_loss", "loss_and_metrics")
+        return labelled or bool(own_loss) or not trainer._loop_overrides("compute_gradients")
+
+    def announce(self) -> None:
+        """Fire `on_train_begin`, once. As in `train()`, that comes after anything has been loaded."""
+        if not self._announced:
+            self._announced = True
+            with fork_rng(self._trainer.args.device):  # A loaded session hears it later than the saved one did.
+                compat.fire(self._trainer, "on_train_begin")
+            lifecycle.follow_init_state(self._trainer, self.loop)
+
+    def drop_pending(self) -> None:
+        self.pending = Pending()
+        self.loop.loss_scaler.end_step()
+        self.loop.parameters.zero_grad()
+        self.loop.external_parameters.zero_grad()
+        reset_scaler(self._trainer)
+
+    # The first half
+
+    def measure(self, window: Window, loss_fn: LossFunction | None) -> Result:
+        """The loss and its metrics, without gradients or dropout."""
+        run, metrics = self.loop.run, self._trainer._loop_state.metrics
+        with (
+            metrics.redirected() as recorded,
+            self._loss_replaced(loss_fn),
+            self._one_pass(window),
+            evaluating(run.model),
+        ):
+            loss = self._trainer.window_loss(run, window)
+        return loss.item(), recorded.flush(self.loop.ranks)
+
+    def backpropagate(self, window: Window, loss_fn: LossFunction | None) -> Result:
+        """Add the window's gradient to the pending one."""
+        trainer, loop, pending, metrics = self._trainer, self.loop, self.pending, self._trainer._loop_state.metrics
+        if not pending.batches:
+            compat.fire(trainer, "on_step_begin")
+        lifecycle.follow_changes(loop)
+        loop.nonfinite.back_up_buffers()
+        with metrics.redirected() as recorded, self._loss_replaced(loss_fn), self._one_pass(window):
+            weight = self._weight(window)
+            self._scale = scale = weight / (pending.unit or weight)
+            loss = trainer.compute_gradients(loop.run, window)
+            pending.draws += loop.replay.draws()
+        pending.losses += loop.stats.pop_terms(loss)
+        pending.unit, pending.weight = pending.unit or weight, pending.weight + weight
+        metrics.training.merge(recorded)
+        return loss.item() / scale, recorded.flush(loop.ranks)
+
+    @contextmanager
+    def _one_pass(self, window: Window) -> Iterator[None]:
+        loop = self.loop
+        loop.replay.begin_step()
+        loop.loss_scaler.begin_step(window)
+        try:
+            yield
+        finally:
+            self._scale = 1.0
+            loop.replay.end_step()
+            loop.loss_scaler.end_step()
+            loop.micro_batcher.end_step()
+
+    # The second half
+
+    def update(self, learning_rate: float | None) -> None:
+        trainer, loop, run, pending = self._trainer, self.loop, self.loop.run, self.pending
+        window = Window(pending.batches, pending.num_items)
+        run.position = (trainer.state.global_step + 1) * trainer.args.gradient_accumulation_steps
+        loop.steps.next_learning_rate = learning_rate
+        with self._loss_replaced(pending.loss_fn if pending.has_one_loss else _unknown_loss):
+            if self.defers:
+                loop.steps.watch()
+                trainer.run_step(run, window)
+            else:
+                self._apply_pending(window)
+        self.pending = Pending()
+        trainer.log_evaluate_save(run)
+        if trainer.accelerator.optimizer_step_was_skipped:
+            loop.log_once.warn(f"Update {trainer.state.global_step} overflowed in fp16 and was skipped by the scaler.")
+
+    def _apply_pending(self, window: Window) -> None:
+        """The step has begun in `backpropagate`, so this makes its record without firing `on_step_begin` again."""
+        trainer, loop, pending = self._trainer, self.loop, self.pending
+        step = loop.steps.begin(window)
+        loop.counter.begin_step(window)
+        lifecycle.follow_changes(loop)
+        loop.nonfinite.back_up_buffers()
+        loop.replay.begin_step(earlier=pending.draws)
+        loop.loss_scaler.begin_step(window)
+        losses, to_mean = pending.losses, pending.unit / pending.weight
+        if to_mean != 1:
+            losses = [loss * to_mean for loss in losses]
+            for parameter in self.parameters:
+                if parameter.grad is not None:
+                    parameter.grad.mul_(to_mean)
+        step.loss = loop.stats.sum_losses(losses, over_processes=False)
+        trainer.apply_gradients(loop.run, step)
+        trainer.end_step(loop.run, step)
+
+    # The loss and its weight
+
+    @contextmanager
+    def _loss_replaced(self, loss_fn: LossFunction | None) -> Iterator[None]:
+        if loss_fn is None:
+            yield
+            return
+        hooks, batcher, unpadder = self.loop.loss_hooks, self.loop.micro_batcher, self.loop.micro_batcher.unpadder
+        hooks.loss_fn, batcher.unpadder = loss_fn, None
+        try:
+            with compat.count_not_for_model(self._trainer):
+                yield
+        finally:
+            hooks.loss_fn, batcher.unpadder = None, unpadder
+
+    def _adds_up(self, window: Window) -> bool:
+        """Whether each micro-batch's loss is divided by the window's label count."""
+        if window.num_items is None:
+            return False
+        if compat.fuses_head(self._trainer) and not self.loop.loss_hooks.names:
+            return True
+        return self.loop.label_weights.adds_up(Window(window.batches[:1] * 2, window.num_items))
+
+    def _weight(self, window: Window) -> float:
+        """What the window's loss is divided by."""
+        if window.num_items is not None and not self.loop.loss_hooks.names and self._adds_up(window):
+            return float(window.num_items)
+        return sum(count_terms(self._trainer, batch) for batch in window.batches)
+
+    def _weighted_by_labels(self, window: Window, pieces: Sequence[Piece]) -> Sequence[Piece]:
+        """Where `train()` would give micro-batches equal weights, a session weights them by their labels or rows."""
+        pieces = [replace(piece, factor=piece.factor * self._scale) for piece in pieces]
+        if len(window.batches) == 1 or pieces[0].regrouped or self._adds_up(window):
+            return pieces
+        counts = [count_terms(self._trainer, batch) for batch in window.batches]
+        return [replace(each, factor=each.factor * (counts[each.index] * len(counts) / sum(counts))) for each in pieces]

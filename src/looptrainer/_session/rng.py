@@ -1,0 +1,60 @@
+"""A session's own random generators."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import set_seed
+
+from looptrainer._utils.rng import RNGState, fork_rng
+from looptrainer._utils.rng_tracker import RNGTracker
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
+
+
+# The global generators are one to a process, so sessions in different threads take turns.
+_TURN = threading.RLock()
+
+
+class IsolatedRNG:
+    """The global generators hold the session's states during its calls, and the caller's at all other times."""
+
+    def __init__(self, trainer: LoopTrainer) -> None:
+        collator = trainer.data_collator
+        self._rng = RNGTracker({"collator": collator} if "__dict__" in dir(collator) else {})
+        self._device = trainer.args.device
+        with _TURN, fork_rng(self._device):
+            set_seed(trainer.args.seed)
+            self._own = RNGState(self._device)
+
+    @contextmanager
+    def drawing(self, lasting: bool) -> Iterator[None]:
+        """The draws are forgotten unless they are `lasting` and the block ends well."""
+        with _TURN, fork_rng(self._device):
+            self._own.restore()
+            self._rng.search()
+            before, kept = self._rng.states(), False
+            try:
+                yield
+                if kept := lasting:
+                    self._own = RNGState(self._device)
+            finally:
+                if not kept:
+                    self._rng.reset(before)
+
+    def state(self) -> dict[str, Any]:
+        """Inside `drawing`."""
+        device = self._device
+        on_device = None if device.type == "cpu" else getattr(torch, device.type).get_rng_state(device)
+        return {"host": self._rng.states(), "device": on_device}
+
+    def load(self, state: dict[str, Any]) -> None:
+        """Inside `drawing`."""
+        self._rng.set(state["host"])
+        if state["device"] is not None:
+            getattr(torch, self._device.type).set_rng_state(state["device"], self._device)

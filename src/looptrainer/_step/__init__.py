@@ -1,0 +1,1 @@
+"""The parts of one update: micro-batches, loss scaling, replay and the check for NaNs."""

@@ -1,0 +1,167 @@
+"""Keep gradients that are not finite from the weights, and a run that learns nothing from passing as a success."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from looptrainer import compat
+from looptrainer._step.buffer_backup import BufferBackup
+from looptrainer._step.external_parameters import ExternalParameters
+from looptrainer._step.gradient_norms import gradient_is_finite, gradient_norms
+from looptrainer._step.parameters import ParameterCache
+from looptrainer._utils.callbacks import listens
+from looptrainer._utils.distributed import Collectives
+from looptrainer._utils.logging import OnceLogger
+from looptrainer._utils.optimizers import scales_loss
+from looptrainer.run import Step
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
+
+
+_MOST_IN_A_ROW = 10
+
+
+def _has_labels(batch: Any) -> bool:
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    return not torch.is_tensor(labels) or bool(labels.ne(-100).any())
+
+
+class NonFiniteCheck:
+    """Decides whether an update may be made, with one wait for the device and one exchange between processes.
+
+    Attributes:
+        mode: As `LoopOptions.nonfinite`.
+        skipped: The updates skipped in this run.
+        loss_is_finite: Whether the last step's loss was, on every process.
+    """
+
+    def __init__(
+        self,
+        trainer: LoopTrainer,
+        parameters: ParameterCache,
+        external: ExternalParameters,
+        log_once: OnceLogger,
+        require_finite_weights: Callable[[], None],
+    ) -> None:
+        self._trainer, self._parameters, self._external, self._log_once = trainer, parameters, external, log_once
+        self._require_finite_weights, self._backup = require_finite_weights, BufferBackup(())
+        self._ranks = Collectives(trainer.accelerator)
+        self._measured: list[torch.Tensor] = []
+        self._norms = self._total_norm = torch.zeros(0)
+        self._norm_is_for_clipping = False
+        self._steps = self._in_a_row = 0
+        self._saw_labels = self._learned = False
+        self.mode, self.skipped, self.loss_is_finite = trainer.loop_options.nonfinite, 0, True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"skipped": self.skipped, "in_a_row": self._in_a_row, "learned": self._learned}
+
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        """`None` is for a checkpoint of Trainer's."""
+        saved = state or {"skipped": 0, "in_a_row": 0, "learned": True}
+        self.skipped, self._in_a_row, self._learned = saved["skipped"], saved["in_a_row"], saved["learned"]
+
+    @property
+    def _checks_gradients(self) -> bool:
+        # fp16's scaler skips inside the optimizer's step, and DeepSpeed has updated during the backward pass.
+        scaler_skips = scales_loss(self._trainer) and not self._trainer._loop_overrides("optimizer_step")
+        return self.mode != "stock" and not scaler_skips and not compat.engine_updates(self._trainer)
+
+    def back_up_buffers(self) -> None:
+        """Before a window's first forward pass."""
+        if self.mode != "stock":
+            self._backup = BufferBackup(self._parameters.modules_with_buffers())
+
+    def measure_gradients(self) -> None:
+        """Take each gradient's norm, without a wait for the device."""
+        external = self._external.trained
+        parameters = (*self._parameters.current(), *external) if self._checks_gradients else ()
+        self._measured = [parameter for parameter in parameters if parameter.grad is not None]
+        self._norms, as_clipping_would = gradient_norms(self._measured, self._trainer.args.device)
+        self._total_norm = torch.linalg.vector_norm(self._norms)
+        self._norm_is_for_clipping = as_clipping_would and not external
+
+    def pop_measured_norm(self) -> tuple[list[torch.Tensor], torch.Tensor] | None:
+        """The parameters and their gradients' norm, once, unless an override may have changed the gradients since."""
+        usable, self._norm_is_for_clipping = self._norm_is_for_clipping, False
+        fresh = usable and not self._trainer._loop_overrides("clip_gradients")
+        return (self._measured, self._total_norm) if fresh else None
+
+    def all_finite(self, step: Step) -> bool:
+        """Just before the update. If not, it warns or raises, and puts the model's buffers back."""
+        if self.mode == "stock":
+            return True
+        trainer = self._trainer
+        # Only the first of these two reads waits for the device.
+        norm, loss = self._latest_norm().item(), torch.as_tensor(step.loss).item()
+        culprit = None if math.isfinite(norm) else self._first_not_finite()
+        from_loss_alone = self._checks_gradients and not self._measured  # MeZO's update is made without a gradient.
+        bad_update = (
+            culprit is not None or compat.engine_skipped(trainer) or (from_loss_alone and not math.isfinite(loss))
+        )
+        labelled = self._learned or (math.isfinite(loss) and loss != 0) or any(map(_has_labels, step.window.batches))
+        bad_update, bad_loss, labelled = map(
+            bool, self._ranks.sum_flags([bad_update, not math.isfinite(loss), labelled])
+        )
+        self.loss_is_finite, self._measured = not bad_loss, []
+        self._steps += 1
+        self._saw_labels |= labelled
+        self._learned |= labelled and (not bad_update or scales_loss(trainer))
+        if not labelled:
+            self._log_once.warn("A window had no label: all were -100. Is the data cut off before its answers?")
+        if bad_update or (bad_loss and labelled):
+            self._backup.restore(everything=bad_update and not scales_loss(trainer))
+            self._require_finite_weights()  # If they are the cause, no later window can do better.
+        if bad_update:
+            self._skip_or_raise(culprit)
+            return False
+        self._in_a_row = 0
+        if bad_loss and labelled and trainer.args.logging_nan_inf_filter:
+            self._log_once.warn("A window's loss was not finite. Such updates are left out of the logged loss.")
+        return True
+
+    def _latest_norm(self) -> torch.Tensor:
+        """An override or a callback may have repaired or ruined the gradients since they were measured."""
+        trainer, total = self._trainer, self._total_norm
+        if trainer._loop_overrides("clip_gradients") or listens(trainer, "on_pre_optimizer_step"):
+            total = total + gradient_norms(self._measured, trainer.args.device)[0].norm().to(total.device)
+        return total
+
+    def require_learning(self, run_ends: bool) -> None:
+        """At the end of the run, or of a whole pass over the data."""
+        if self._steps and not self._learned and (run_ends or not self._saw_labels):
+            cause = "every gradient was NaN or infinite" if self._saw_labels else "no batch had a label: all were -100"
+            fix = "the data and the loss" if self._saw_labels else "the collator and the maximum length"
+            raise ValueError(f"Nothing was learnt in {self._steps} steps, as {cause}. Check {fix}.")
+
+    def _first_not_finite(self) -> str | None:
+        """A norm can overflow while every value is finite, so this looks at the values."""
+        bad = [not gradient_is_finite(parameter) for parameter in self._measured]
+        if not any(bad):
+            return None
+        before_clipping = [now and not finite for now, finite in zip(bad, self._norms.isfinite().tolist(), strict=True)]
+        culprit = self._measured[before_clipping.index(True) if any(before_clipping) else bad.index(True)]
+        names = (name for name, parameter in self._trainer.model.named_parameters() if parameter is culprit)
+        return next(names, f"a parameter of shape {tuple(culprit.shape)} outside the model")
+
+    def _skip_or_raise(self, culprit: str | None) -> None:
+        if scales_loss(self._trainer):  # An overflow is the scaler's way of finding its scale.
+            return
+        name = next(filter(None, self._ranks.gather(culprit)), None)
+        unnamed = "The gradient" if compat.engine_updates(self._trainer) else "The loss"
+        cause = unnamed if name is None else f"The gradient of {name}"
+        cause += f" is not finite (NaN or inf) at step {self._trainer.state.global_step + 1}"
+        self._in_a_row += 1
+        if self.mode == "raise" or self._in_a_row >= _MOST_IN_A_ROW:
+            streak = f", which makes {self._in_a_row} steps in a row" if self.mode == "skip" else ""
+            raise RuntimeError(
+                f"{cause}{streak}. The weights are those of the last good update. "
+                "Check that step's data, or lower the learning rate."
+            )
+        self.skipped += 1
+        self._log_once.warn(f"{cause}, so this update is skipped.")

@@ -1,0 +1,85 @@
+"""What processes exchange. On one process each function does nothing."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+class Collectives:
+    def __init__(self, accelerator: Any) -> None:
+        # XLA's processes, which run stock's loop, have no group that these exchanges could use.
+        joined = dist.is_available() and dist.is_initialized() and accelerator.device.type != "xla"
+        self.count: int = accelerator.num_processes if joined else 1
+        self._device = accelerator.device
+
+    def mean(self, value: torch.Tensor) -> torch.Tensor:
+        if self.count == 1:
+            return value
+        total = value.to(self._device, torch.promote_types(value.dtype, torch.float32), copy=True)
+        dist.all_reduce(total)
+        return total / self.count
+
+    def any(self, flag: bool) -> bool:
+        return flag if self.count == 1 else bool(self.mean(torch.tensor(float(flag))) > 0)
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's `value`."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def sum_flags(self, flags: Sequence[bool]) -> list[int]:
+        """For each flag, on how many processes it is true."""
+        if self.count == 1:
+            return [int(flag) for flag in flags]
+        counts = torch.tensor([int(flag) for flag in flags], dtype=torch.int32, device=self._device)
+        dist.all_reduce(counts)
+        return counts.tolist()
+
+    def run_and_gather(self, action: Callable[[], T]) -> list[T]:
+        """Every process's result. If it fails on one, all raise, rather than wait for that one."""
+        if self.count == 1:
+            return [action()]
+        try:
+            result = action()
+        except Exception as error:
+            self.gather((None, (ValueError if isinstance(error, ValueError) else RuntimeError, str(error))))
+            raise
+        outcomes: list[tuple[Any, Any]] = self.gather((result, None))
+        for rank, (_, failure) in enumerate(outcomes):
+            if failure is not None:
+                raise failure[0](f"Process {rank}: {failure[1]}")
+        return [result for result, _ in outcomes]
+
+    def average_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
+        """Harmless for gradients that are averaged already. One that no process has stays `None`."""
+        if self.count == 1 or not parameters:
+            return
+        present = self.mean(torch.tensor([float(parameter.grad is not None) for parameter in parameters])).tolist()
+        for parameter, anywhere in zip(parameters, present, strict=True):
+            if anywhere:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                dist.all_reduce(parameter.grad.div_(self.count))
+
+
+def leave_group() -> None:
+    """At the end of a command."""
+    if dist.is_available() and dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+        # Gloo's threads need the GIL to free their last tensors, and abort the process if Python is shutting down.
+        time.sleep(0.2)
+
+
+def spans_nodes(args: Any) -> bool:
+    return bool(int(os.environ.get("LOCAL_WORLD_SIZE", args.world_size)) < args.world_size)

@@ -1,0 +1,46 @@
+"""Small tools for running and watching a model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """No gradients and no dropout; afterwards each submodule has the mode that it had."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """What nested dicts, lists and tuples hold."""
+    if isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from leaves(item)
+    else:
+        yield value
+
+
+class Fingerprint:
+    """Tells whether nested inputs are still the same objects, with none changed in place."""
+
+    def __init__(self, inputs: Any) -> None:
+        self._leaves = list(leaves(inputs))  # held, so that their ids can't be reused
+        self._marks = self._marks_of(self._leaves)
+
+    def matches(self, inputs: Any) -> bool:
+        return self._marks == self._marks_of(list(leaves(inputs)))
+
+    @staticmethod
+    def _marks_of(values: list[Any]) -> list[tuple[int, int]]:
+        return [(id(value), value._version if torch.is_tensor(value) else 0) for value in values]

@@ -1,0 +1,79 @@
+"""Questions about the optimizer, and about fp16's gradient scaler."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
+
+
+def bare_optimizer(optimizer: Any) -> Any:
+    """Without accelerate's wrapper, of which some releases add one per run."""
+    while hasattr(optimizer, "gradient_state"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def needs_closure(optimizer: Any) -> bool:
+    """Whether `step` can't be called without one, as LBFGS's can't."""
+    kind: Any = type(getattr(optimizer, "optimizer", optimizer))
+    return _requires_closure(getattr(kind, "step", None))
+
+
+@lru_cache(maxsize=8)
+def _requires_closure(step: Any) -> bool:
+    closure = inspect.signature(step).parameters.get("closure") if step else None
+    return closure is not None and closure.default is inspect.Parameter.empty
+
+
+def learning_rate_set(optimizer: Any, rate: float | None) -> AbstractContextManager[None]:
+    """Give every group this rate inside the block, unless it is `None`."""
+    return nullcontext() if rate is None else _with_rate(optimizer.param_groups, rate)
+
+
+@contextmanager
+def _with_rate(groups: list[dict[str, Any]], rate: float) -> Iterator[None]:
+    scheduled = [group["lr"] for group in groups]
+    for group in groups:
+        group["lr"] = rate
+    try:
+        yield
+    finally:  # Some schedulers go on from the rate that they find.
+        for group, before in zip(groups, scheduled, strict=False):
+            group["lr"] = before
+
+
+def scales_loss(trainer: LoopTrainer) -> bool:
+    scaler = trainer.accelerator.scaler
+    return scaler is not None and bool(scaler.is_enabled())
+
+
+def optimizer_state(trainer: LoopTrainer) -> dict[Any, Any]:
+    state: dict[Any, Any] = getattr(trainer.optimizer, "state", {})
+    return state
+
+
+def start_scaler(trainer: LoopTrainer) -> None:
+    """fp16's scaler makes its scale in the first backward pass, and can't unscale gradients that were loaded."""
+    if scales_loss(trainer):
+        trainer.accelerator.scaler.scale(torch.zeros((), device=trainer.args.device))
+
+
+def finish_scaler(trainer: LoopTrainer) -> None:
+    """fp16's scaler refuses to unscale again until it is updated, which only the optimizer's own step does."""
+    scaler = trainer.accelerator.scaler
+    if getattr(scaler, "_per_optimizer_states", None):
+        scaler.update()
+
+
+def reset_scaler(trainer: LoopTrainer) -> None:
+    """After an error, which may have cut the scaler off in the middle of unscaling."""
+    with suppress(AssertionError):
+        finish_scaler(trainer)

@@ -1,0 +1,67 @@
+"""Open a text file in the encoding that it was saved in."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import TextIO
+
+import chardet
+
+from looptrainer._utils.errors import UsageError
+from looptrainer._utils.logging import OnceLogger
+
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252"]
+_PACKED = {b"PK\x03\x04": "a ZIP or Excel file", b"\x1f\x8b": "a gzip file", b"\xd0\xcf\x11\xe0": "an Excel file"}
+# Any bytes can be read as Windows-1252. These are what another alphabet, or a row in UTF-8, looks like then.
+_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}|([\xc2-\xf4][\x80-\xbf]{1,3}){2}")
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(partial(file.readline, 2**20), b"")
+
+
+def _detect(path: Path) -> str:
+    """From the first line that is not plain ASCII, so that memory doesn't grow with the file."""
+    sample = next((line for line in _lines(path) if not line.isascii() or 0 in line), b"")
+    found = chardet.detect(sample, max_bytes=2**20, include_encodings=_ENCODINGS, compat_names=False)
+    return found["encoding"] or "utf-8"
+
+
+def _require_text(path: Path) -> None:
+    head = next(_lines(path), b"")
+    if kind := next((kind for start, kind in _PACKED.items() if head.startswith(start)), None):
+        raise UsageError(f"{path} is {kind}, not text. Unpack it, or export it as text.")
+
+
+def _require_western(path: Path) -> None:
+    for number, line in enumerate(_lines(path), 1):
+        if _NOT_WESTERN.search(line):
+            raise UsageError(
+                f"{path}, line {number}: this has a broken character, as the file is neither all UTF-8 nor all "
+                "Windows-1252. Save it as UTF-8, or name its encoding."
+            )
+
+
+@contextmanager
+def opened(path: Path, encoding: str | None, log_once: OnceLogger) -> Iterator[TextIO]:
+    """Every kind of line end is read as a line feed."""
+    _require_text(path)
+    found = encoding or _detect(path)
+    if encoding is None and found == "cp1252":
+        _require_western(path)
+        log_once.warn(
+            f"{path} is not UTF-8, and is read as Windows-1252. If it is not, name its encoding or save it as UTF-8."
+        )
+    try:
+        # Bytes that don't decode are read as lone surrogates, so that the row which has them can be named.
+        with path.open(encoding=found, errors="surrogateescape") as file:
+            if file.read(1) != "\ufeff":
+                file.seek(0)
+            yield file
+    except UnicodeError as error:
+        raise UsageError(f"{path} is not {found} throughout ({error}). Save it as UTF-8.") from None
