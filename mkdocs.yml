@@ -23,28 +23,36 @@ plugins:
             show_source: false
 nav:
   - Overview: index.md
-  - Quickstart: quickstart.md
-  - The loop:
-      - phases.md
-      - customising.md
-      - recipes.md
-      - options.md
-      - speed.md
-      - trainers.md
+  - Start:
+      - start.md
+      - quickstart.md
+  - Guides:
+      - which-method.md
+      - losses.md
+      - updates.md
+      - data.md
+      - metrics.md
       - checkpoints.md
       - faults.md
-  - Other ways to drive it:
+      - speed.md
+      - trainers.md
       - session.md
       - finetune.md
       - finetune-data.md
       - launch.md
+      - recipes.md
+  - Explanation:
+      - one-step.md
+      - loss-weighting.md
   - Reference:
+      - phases.md
+      - options.md
       - api.md
       - differences.md
       - compatibility.md
       - formats.md
       - benchmarks.md
-      - CHANGELOG.md
   - The project:
+      - CHANGELOG.md
       - CONTRIBUTING.md
       - development.md
