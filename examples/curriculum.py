@@ -1,4 +1,4 @@
-"""A self-paced curriculum: each epoch trains on the rows that the model now finds easiest, and on more of them."""
+"""A self-paced curriculum: each epoch trains on the rows with the lowest loss, and on more rows than the last."""
 
 import torch
 import toy
@@ -32,7 +32,7 @@ class Curriculum(LoopTrainer):
         self.register_state("selection", self.selection)
 
     def run_epoch(self, run):
-        if run.position == 0:  # otherwise the epoch is being resumed, with its saved selection
+        if run.position == 0:  # An epoch that is resumed part-way keeps its saved selection.
             order = easiest_first(self.model, self.train_dataset, self.data_collator)
             self.selection.rows = order[: self.first_rows + run.epoch * self.rows_added]
         rows = [self.train_dataset[index] for index in self.selection.rows]
@@ -42,4 +42,4 @@ class Curriculum(LoopTrainer):
 
 
 if __name__ == "__main__":
-    toy.trainer(Curriculum).train()  # with max_steps, since the epochs differ in length
+    toy.trainer(Curriculum).train()  # This sets max_steps, because the epochs differ in length.

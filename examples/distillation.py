@@ -8,7 +8,7 @@ from looptrainer import LoopTrainer
 
 
 class Distillation(LoopTrainer):
-    teacher = None  # set it to a model in evaluation mode, on the trainer's device
+    teacher = None  # Set this to a model in evaluation mode, on the trainer's device.
     alpha, temperature = 0.5, 2.0
 
     def loss_and_metrics(self, model, inputs):

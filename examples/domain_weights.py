@@ -13,7 +13,7 @@ class Mixture(torch.nn.Module):
         super().__init__()
         self.step_size = step_size
         self.register_buffer("weights", torch.ones(domains))
-        self.register_buffer("totals", torch.zeros(domains, 2))  # loss and tokens in this window
+        self.register_buffer("totals", torch.zeros(domains, 2))  # Each domain's loss and tokens since the last update.
 
     def observe(self, domain, loss, tokens):
         self.totals.index_add_(0, domain, torch.stack([loss.detach().float(), tokens.float()], dim=1))

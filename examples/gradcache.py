@@ -7,7 +7,7 @@ from looptrainer import LoopTrainer
 
 
 def contrastive_loss(pairs):
-    """`pairs` is (rows, 2, width). Each query is to pick its own passage out of the batch."""
+    """Score each query against every passage of the batch. `pairs` has the shape (rows, 2, width)."""
     scores = pairs[:, 0] @ pairs[:, 1].T
     return torch.nn.functional.cross_entropy(scores, torch.arange(len(scores), device=scores.device))
 
@@ -18,7 +18,7 @@ class GradCache(LoopTrainer):
     def loss_and_metrics(self, model, inputs):
         starts = range(0, len(next(iter(inputs.values()))), self.chunk_size)
         chunks = [{key: value[start : start + self.chunk_size] for key, value in inputs.items()} for start in starts]
-        with torch.no_grad(), torch.random.fork_rng():  # so that the second pass draws the same dropout
+        with torch.no_grad(), torch.random.fork_rng():  # The second pass then draws the same dropout.
             pairs = torch.cat([model(**chunk) for chunk in chunks])
         loss = contrastive_loss(pairs.requires_grad_())
         if torch.is_grad_enabled():

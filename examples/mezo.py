@@ -1,7 +1,7 @@
 """MeZO: estimate the gradient from two losses along one random direction, with no backward pass.
 
-The estimate goes into `.grad`, so clipping and any optimizer apply. To save that memory too, keep
-only the slope, and move the weights along the direction in `optimizer_step`.
+The estimate goes into `.grad`, so clipping and any optimizer apply. To save the memory of `.grad` too,
+keep only the slope, and move the weights along the direction in `optimizer_step`.
 """
 
 import torch
@@ -11,7 +11,7 @@ from looptrainer import LoopTrainer
 
 
 def direction(model, seed):
-    """Each trained parameter with its noise. Drawn again from the seed each time, so never stored."""
+    """Yield each trained parameter with its noise. The noise is redrawn from the seed, so it is never stored."""
     generator = torch.Generator().manual_seed(seed)
     for parameter in model.parameters():
         if parameter.requires_grad:
@@ -22,7 +22,7 @@ class Mezo(LoopTrainer):
     epsilon = 1e-3
 
     def compute_gradients(self, run, window):
-        seed = self.args.seed + self.state.global_step  # the same on every process
+        seed = self.args.seed + self.state.global_step  # Every process gets the same direction.
         losses = []
         for distance in (self.epsilon, -2 * self.epsilon):
             for parameter, noise in direction(self.model, seed):

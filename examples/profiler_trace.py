@@ -9,7 +9,7 @@ from looptrainer import LoopTrainer
 
 
 class Profiled(LoopTrainer):
-    step_to_trace = 3  # past the first, which pays for set-up
+    step_to_trace = 3  # The first step includes set-up, so trace a later one.
 
     def run_step(self, run, window):
         if self.state.global_step + 1 != self.step_to_trace:

@@ -1,4 +1,4 @@
-"""Fine-tune SmolLM2-135M with LoRA. This is an ordinary Trainer script but for the class name.
+"""Fine-tune SmolLM2-135M with LoRA. This is an ordinary Trainer script, except for the class name.
 
 By default it learns to write the docstring for a signature from Python's standard library.
 With --data it learns from a JSON Lines file whose rows have instruction, input and output.
@@ -61,7 +61,7 @@ def instruction_pair(line, place):
 
 
 def encode(tokenizer, prompt, answer):
-    """Only the answer is learnt."""
+    """Tokenise a pair. Only the answer gets labels."""
     prompt_ids, answer_ids = tokenizer(prompt).input_ids, [*tokenizer(answer).input_ids, tokenizer.eos_token_id]
     ids, labels = prompt_ids + answer_ids, [-100] * len(prompt_ids) + answer_ids
     return {"input_ids": ids[:MAX_TOKENS], "labels": labels[:MAX_TOKENS]}

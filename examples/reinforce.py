@@ -14,7 +14,7 @@ SAMPLES, MOST_TOKENS = 8, 16
 
 
 def sample(model, tokenizer, question):
-    """A batch of answers to one question. Only the answers have labels."""
+    """Generate a batch of answers to one question. Only the answers have labels."""
     chat = tokenizer.apply_chat_template(
         [{"role": "system", "content": "Be helpful."}, {"role": "user", "content": question}],
         add_generation_prompt=True,
@@ -23,19 +23,19 @@ def sample(model, tokenizer, question):
     prompt = tokenizer([chat] * SAMPLES, return_tensors="pt").to(model.device)
     ids = model.eval().generate(**prompt, do_sample=True, top_k=0, max_new_tokens=MOST_TOKENS, use_cache=True)
     ends = ids[:, prompt.input_ids.shape[1] :].eq(tokenizer.eos_token_id).long()
-    answer = ends.cumsum(1) - ends == 0  # up to its first end token
+    answer = ends.cumsum(1) - ends == 0  # An answer runs up to and including its first end token.
     labelled = torch.cat([torch.zeros_like(prompt.input_ids, dtype=torch.bool), answer], 1)
     return {"input_ids": ids, "labels": ids.masked_fill(~labelled, -100)}
 
 
 def reward(answer):
-    """The share of its words that have four letters or fewer."""
+    """Return the share of the answer's words that have four letters or fewer."""
     words = re.findall(r"[A-Za-z]+", answer)
     return sum(len(word) <= 4 for word in words) / max(len(words), 1)
 
 
 def policy_loss(model, batch):
-    """Make answers more likely by as much as they are better than the others."""
+    """The REINFORCE loss: each answer token's negative log-probability, times the answer's advantage."""
     logits, labels = model(input_ids=batch["input_ids"]).logits[:, :-1], batch["labels"][:, 1:]
     labelled = labels != -100
     surprise = torch.nn.functional.cross_entropy(logits[labelled], labels[labelled], reduction="none")

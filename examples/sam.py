@@ -1,4 +1,4 @@
-"""Sharpness-aware minimisation: descend by the gradient at the worst point near the weights."""
+"""Sharpness-aware minimisation: update with the gradient at the nearby point of highest loss."""
 
 from contextlib import contextmanager
 
@@ -30,7 +30,7 @@ class Sam(LoopTrainer):
         loss = super().compute_gradients(run, window)
         with moved_uphill(self.model, self.rho):
             self.zero_gradients(run)
-            uphill = super().compute_gradients(run, window)  # a second call replays the window
+            uphill = super().compute_gradients(run, window)  # The same batches and dropout again.
         self.record_metric("sharpness", uphill - loss)
         return loss
 

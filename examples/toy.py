@@ -13,7 +13,7 @@ def language_model(width=32):
 
 
 def rows(count):
-    """Sums (domain 0) and words spelt backwards (domain 1), as ASCII codes."""
+    """Make rows of sums (domain 0) and of words spelt backwards (domain 1), as ASCII codes."""
     made = []
     for index in range(count):
         a, b, word = (

@@ -1,4 +1,4 @@
-"""Two optimizers: SGD on a cosine schedule for the matrices, AdamW on the arguments' schedule for the rest."""
+"""Two optimizers: SGD on a cosine schedule for the matrices, and AdamW on the usual schedule for the rest."""
 
 import torch
 import toy

@@ -15,7 +15,7 @@ class TwoStages(LoopTrainer):
 
     def init_state(self, run):
         super().init_state(run)
-        if self.state.global_step > self.first_steps:  # resumed: the saved state is loaded into what this builds
+        if self.state.global_step > self.first_steps:  # The run is being resumed in the second stage.
             self.begin_second_stage(run)
 
     def run_step(self, run, window):

@@ -29,7 +29,8 @@ def cells_table(results):
         for name, cell in CELLS.items()
         if name in results
     ]
-    return table([*(key.replace("python", "Python") for key in columns), "Passed", "Skipped", "Why this cell"], rows)
+    header = [*(key.replace("python", "Python") for key in columns), "Passed", "Skipped", "Why it is tested"]
+    return table(header, rows)
 
 
 def _escaped(text):
@@ -52,7 +53,7 @@ def wrong_table(results):
             if wrong:
                 spans.append(f"{first} to {others[-1]}" if others else first)
         rows.append([label, ", ".join(spans) or "none"])
-    return table(["With accumulation", "Stock's gradient is wrong on"], rows)
+    return table(["With accumulation", "`Trainer`'s gradient is wrong on"], rows)
 
 
 def render():

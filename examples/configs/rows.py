@@ -11,7 +11,7 @@ MAX_TOKENS = 64
 
 
 def docstrings():
-    """The first paragraph of each, with its module's name as the category."""
+    """Return each docstring's first paragraph, with its module's name as the category."""
     found = {}
     for name in MODULES:
         members = [member for _, member in inspect.getmembers(importlib.import_module(name), callable)]
@@ -35,7 +35,7 @@ def from_csv(path, columns):
 
 
 def part(rows, held_out):
-    """A fifth is held out."""
+    """Return the held-out fifth of the rows, or the rest."""
     rows = random.Random(0).sample(rows, len(rows))
     return rows[: len(rows) // 5] if held_out else rows[len(rows) // 5 :]
 
