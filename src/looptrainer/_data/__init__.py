@@ -1,1 +1,1 @@
-"""The way from the dataloader to the windows, and back to the same place after a resume."""
+"""Turns a dataloader into windows of micro-batches, and restores the position in the data on a resume."""

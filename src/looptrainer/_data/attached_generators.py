@@ -1,4 +1,4 @@
-"""Random generators that the user's own code keeps, outside of the data."""
+"""Finds the random generators that the user's code keeps outside the data pipeline, so that they can be saved."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def of(trainer: LoopTrainer) -> RNGTracker:
-    """Those that are attributes of the trainer, of a callback or of one of the model's modules."""
+    """Track the generators that are attributes of the trainer, of a callback or of one of the model's modules."""
     callbacks = {f"callback {type(each).__name__}": each for each in trainer.callback_handler.callbacks}
     modules = {f"model.{path}": module for path, module in uncompiled(trainer.model).named_modules()}
     owners = {"trainer": trainer, **callbacks, **modules}

@@ -1,4 +1,4 @@
-"""The evaluation dataloader, as accelerate shards it."""
+"""Limits an evaluation to its first batches, and tells real rows from those that accelerate adds as filler."""
 
 from __future__ import annotations
 
@@ -21,9 +21,11 @@ def real_rows(trainer: LoopTrainer, rows: int) -> int:
 
 
 class _FirstBatches:
+    """Wraps a dataloader, and stops after `count` batches."""
+
     def __init__(self, dataloader: Any, count: int) -> None:
         self._dataloader, self._count = dataloader, count
-        self.dataset: range | None = None  # stock takes the number of rows from this, or else counts them
+        self.dataset: range | None = None  # Trainer takes the number of rows from this, or else counts them.
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._dataloader, name)
@@ -31,14 +33,15 @@ class _FirstBatches:
     def __iter__(self) -> Iterator[Any]:
         dataloader = self._dataloader
         for number, batch in enumerate(dataloader, 1):
-            cut = number == self._count and not getattr(dataloader, "end_of_dataloader", False)
-            prepared = cut and hasattr(dataloader, "end_of_dataloader")
-            if prepared:  # batch_eval_metrics waits for a last batch; none of its rows is filler
+            stops_here = number == self._count and not getattr(dataloader, "end_of_dataloader", False)
+            prepared = stops_here and hasattr(dataloader, "end_of_dataloader")
+            # `batch_eval_metrics` waits for a batch flagged as the last. None of this one's rows is filler.
+            if prepared:
                 dataloader.end_of_dataloader, dataloader.remainder = True, -1
             yield batch
             if prepared:
                 dataloader.gradient_state._remove_dataloader(dataloader)
-            if cut:
+            if stops_here:
                 return
 
 
@@ -54,7 +57,7 @@ def first_batches(trainer: LoopTrainer, dataloader: Any, count: int | None) -> A
         return dataloader
     if length is None:
         return _FirstBatches(dataloader, count)
-    cut = _SizedFirstBatches(dataloader, count)
+    limited = _SizedFirstBatches(dataloader, count)
     size = getattr(dataloader, "total_batch_size", None) or dataloader.batch_size or trainer.args.eval_batch_size
-    cut.dataset = range(count * size)
-    return cut
+    limited.dataset = range(count * size)
+    return limited

@@ -1,4 +1,4 @@
-"""The parts of a dataloader, under accelerate's wrappers."""
+"""Finds a dataloader's sampler, dataset and collator under accelerate's wrappers."""
 
 from __future__ import annotations
 
@@ -13,19 +13,21 @@ if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
 
 
-_INNER = ("sampler", "dataset", "data_collator", "transform")
+_WRAPPED_ATTRIBUTES = ("sampler", "dataset", "data_collator", "transform")
 
 
 @dataclass(frozen=True)
 class LoaderParts:
-    """A dataloader, taken apart.
+    """A dataloader's components, and the facts about it that a resume depends on.
 
     Attributes:
         core: The torch dataloader that does the work, or the object itself if it is something else.
-        source: A stream, or else the sampler: what gives the order of the rows.
-        owner, slot: Where `source` is held, if rows can be taken out of it before they are batched.
+        source: What gives the order of the rows: a stream, or else the sampler.
+        owner, slot: The object and attribute that hold `source`. `owner` is `None` if single rows can't be skipped.
         parts: The user's objects, by names that don't depend on the number of processes.
         rows: Rows in one micro-batch of all processes together.
+        is_stream: The data can only be iterated over, not indexed.
+        can_skip: Batches can be skipped by their indices, without loading their rows.
         ahead: Batches that are loaded before they are asked for.
         dispatched: The main process reads for all.
         in_order: All processes take their rows from one sequence, however many they are.
@@ -52,33 +54,42 @@ class LoaderParts:
 
 
 def loader_parts(trainer: LoopTrainer, dataloader: Any) -> LoaderParts:
-    core, processes = getattr(dataloader, "base_dataloader", dataloader), trainer.accelerator.num_processes
+    """Take `dataloader` apart. Anything but a torch dataloader is treated as an opaque stream."""
+    core = getattr(dataloader, "base_dataloader", dataloader)
+    processes = trainer.accelerator.num_processes
     if not isinstance(core, DataLoader):
         return LoaderParts(core, core, None, "", named_parts("dataset", core), trainer._train_batch_size * processes)
     is_stream = isinstance(core.dataset, IterableDataset)
-    # accelerate's adapter disguises its class.
-    dispatched, prepared = (issubclass(type(dataloader), kind) for kind in (DataLoaderDispatcher, DataLoaderShard))
-    batcher: Any = core.sampler if isinstance(core.sampler, BatchSampler) else core.batch_sampler
-    shard = next((x for x in (batcher, core.dataset) if isinstance(x, (BatchSamplerShard, IterableDatasetShard))), None)
-    batcher = batcher.batch_sampler if isinstance(batcher, BatchSamplerShard) else batcher
+    # `isinstance` won't do, because accelerate's adapter overrides `__class__`.
+    dispatched = issubclass(type(dataloader), DataLoaderDispatcher)
+    prepared = issubclass(type(dataloader), DataLoaderShard)
+
+    batch_sampler: Any = core.sampler if isinstance(core.sampler, BatchSampler) else core.batch_sampler
+    shard = next(
+        (x for x in (batch_sampler, core.dataset) if isinstance(x, (BatchSamplerShard, IterableDatasetShard))), None
+    )
+    batch_sampler = batch_sampler.batch_sampler if isinstance(batch_sampler, BatchSamplerShard) else batch_sampler
     holder: Any = core.dataset if isinstance(core.dataset, IterableDatasetShard) else core
-    sampler = core.sampler if batcher is None else getattr(batcher, "sampler", None)
-    parts = {"loader": core, **named_parts("batch_sampler", batcher, depth=1)}
+    sampler = core.sampler if batch_sampler is None else getattr(batch_sampler, "sampler", None)
+    parts = {"loader": core, **named_parts("batch_sampler", batch_sampler, depth=1)}
     for name, part in (("sampler", sampler), ("dataset", holder.dataset), ("collator", core.collate_fn)):
         parts.update(named_parts(name, part))
-    size = getattr(shard, "batch_size", None) or getattr(batcher, "batch_size", None) or trainer._train_batch_size
+
+    size = getattr(shard, "batch_size", None) or getattr(batch_sampler, "batch_size", None) or trainer._train_batch_size
     split = getattr(dataloader if shard is None else shard, "split_batches", False)
-    drop_last = bool(getattr(batcher, "drop_last", False))
-    by_rows = batcher is not None and (is_stream or type(batcher).__iter__ is BatchSampler.__iter__)
+    processes_reading = processes if shard is None else shard.num_processes
+    drop_last = bool(getattr(batch_sampler, "drop_last", False))
+    can_skip_rows = batch_sampler is not None and (is_stream or type(batch_sampler).__iter__ is BatchSampler.__iter__)
+    owner = holder if is_stream else batch_sampler
     return LoaderParts(
-        core,
-        holder.dataset if is_stream else sampler,
-        (holder if is_stream else batcher) if by_rows else None,
-        "dataset" if is_stream else "sampler",
-        parts,
-        size * (1 if split else processes if shard is None else shard.num_processes),
+        core=core,
+        source=holder.dataset if is_stream else sampler,
+        owner=owner if can_skip_rows else None,
+        slot="dataset" if is_stream else "sampler",
+        parts=parts,
+        rows=size if split else size * processes_reading,
         is_stream=is_stream,
-        can_skip=not is_stream and batcher is not None,
+        can_skip=not is_stream and batch_sampler is not None,
         drop_last=drop_last,
         workers=core.num_workers,
         persistent=core.num_workers > 0 and core.persistent_workers,
@@ -91,11 +102,11 @@ def loader_parts(trainer: LoopTrainer, dataloader: Any) -> LoaderParts:
 
 
 def named_parts(name: str, part: Any, depth: int = 3) -> dict[str, Any]:
-    """An object, and those that it wraps under the usual names."""
+    """An object and the objects that it wraps under the usual attribute names, each by its dotted path."""
     if not hasattr(part, "__dict__") or not depth:
         return {}
     found = {name: part}
-    for inner in _INNER:
+    for inner in _WRAPPED_ATTRIBUTES:
         found |= named_parts(f"{name}.{inner}", vars(part).get(inner), depth - 1)
     return found
 
@@ -104,8 +115,8 @@ def _is_stateful(thing: Any) -> bool:
     return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
 
 
-def position_keeper(parts: LoaderParts) -> Any:
-    """What can tell a stream's position and go back to it. Of dataloaders, only torchdata's can."""
+def stateful_source(parts: LoaderParts) -> Any:
+    """The object whose `state_dict` holds a stream's position. With workers, only torchdata's loader can."""
     if not (parts.is_stream and _is_stateful(parts.source)):
         return None
     if parts.workers:
@@ -119,7 +130,7 @@ def workers_hold_position(parts: LoaderParts) -> bool:
     return in_workers and _is_stateful(parts.source) and not _is_stateful(parts.core)
 
 
-def starts_afresh(keeper: Any) -> bool:
-    """Whether a pass owes nothing to the passes before it, once `forget_position` has been called."""
+def is_independent_of_earlier_passes(stateful: Any) -> bool:
+    """Whether a pass is independent of the passes before it, once `forget_position` has been called."""
     datasets = sys.modules.get("datasets")
-    return isinstance(keeper, DataLoader) or (datasets is not None and isinstance(keeper, datasets.IterableDataset))
+    return isinstance(stateful, DataLoader) or (datasets is not None and isinstance(stateful, datasets.IterableDataset))

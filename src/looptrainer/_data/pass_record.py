@@ -1,4 +1,4 @@
-"""What a pass over the data leaves behind, so that it can be read again up to the same batch."""
+"""Records a pass over the data, so that a resumed run can replay it up to the same batch."""
 
 from __future__ import annotations
 
@@ -14,56 +14,57 @@ import torch
 from looptrainer._utils.modules import leaves
 from looptrainer._utils.rng_tracker import States
 
-# A first batch is loaded together with the seeds and with the one ahead of it. So that the last batch
-# and the one ahead of that are loaded as they first were, a shortcut begins this many batches back.
-RUN_UP = 3
-_MOST_MARKS = 1000
+# Fetching an iterator's first batch also draws its seeds and prefetches the second. If loading is random, a partial
+# replay therefore begins this many batches back, so that the last batch and the one after it get their original draws.
+_REPLAYED_IF_RANDOM = 3
+_MAX_RNG_SNAPSHOTS = 1000
 # Checkpoints hold the keys on the right, so those stay if a field is renamed.
 _STORED_AS = {
     "index": "index",
-    "start": "start",
+    "start_rng": "start",
     "sampler_attributes": "habits",
     "skipped_rows": "skipped_rows",
     "order": "order",
     "drawn": "drawn",
     "exhausted": "exhausted",
-    "random": "random",
-    "recent": "recent",
-    "marks": "marks",
-    "anchors": "anchors",
+    "loading_is_random": "random",
+    "recent_rng": "recent",
+    "rng_snapshots": "marks",
+    "stream_states": "anchors",
     "digest": "digest",
 }
 
 
 @dataclass
 class PassRecord:
-    """Of one pass.
+    """What is needed to replay one pass over a dataloader.
 
     Attributes:
-        index: The epoch that the data was told.
-        start, sampler_attributes: The generators, and the samplers' own state, before the first batch.
+        index: The epoch number that was given to the data's `set_epoch`.
+        start_rng, sampler_attributes: The generators' states, and the samplers' attributes, before the first batch.
         skipped_rows: Rows left out at the start, as they were trained on with another batch size.
         order: What else the sampler's order came from, where that may change with the batch size or the processes.
-        drawn: Batches handed out.
-        exhausted: One more was asked for, and there was none.
-        random: Loading has drawn from a generator since the first batch.
-        recent: All generators before the last two batches.
-        marks: Generators before an earlier batch, where both loading and training had drawn from them.
-        anchors: A stream's own state at the start of a batch.
-        digest: Of the last batch.
+        drawn: The number of batches yielded so far.
+        exhausted: The iterator has raised `StopIteration`.
+        loading_is_random: Loading has drawn from a generator since the first batch.
+        recent_rng: The state of every generator before each of the last two batches, by the batch's index.
+        rng_snapshots: By batch, the states that a replay must set, because training drew from a generator that
+            loading uses too. It becomes `None` when there are too many to keep.
+        stream_states: A stream's `state_dict` at the start of some batches, by the batch's index.
+        digest: The checksum of the last batch, which a replay is checked against.
     """
 
     index: int
-    start: States
+    start_rng: States
     sampler_attributes: States
     skipped_rows: int = 0
     order: dict[str, int | None] | None = None
     drawn: int = 0
     exhausted: bool = False
-    random: bool = False
-    recent: dict[int, States] = field(default_factory=dict)
-    marks: dict[int, States] | None = field(default_factory=dict)
-    anchors: dict[int, Any] = field(default_factory=dict)
+    loading_is_random: bool = False
+    recent_rng: dict[int, States] = field(default_factory=dict)
+    rng_snapshots: dict[int, States] | None = field(default_factory=dict)
+    stream_states: dict[int, Any] = field(default_factory=dict)
     digest: int | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -74,35 +75,44 @@ class PassRecord:
         return cls(**{name: state[key] for name, key in _STORED_AS.items() if key in state})
 
     @property
-    def run_up(self) -> int:
-        return RUN_UP if self.random else 1
+    def min_replayed(self) -> int:
+        """How many batches a partial replay must read again, at the least."""
+        return _REPLAYED_IF_RANDOM if self.loading_is_random else 1
 
     def generators_before(self, batch: int) -> States:
-        return self.recent.get(batch) or (self.marks or {}).get(batch, {})
+        """The generator states that a replay must set before it fetches this batch."""
+        return self.recent_rng.get(batch) or (self.rng_snapshots or {}).get(batch, {})
 
-    def note(self, before: States, after: States, replayed: States) -> None:
-        """Book a fetch. `replayed` is what the generators would be in a replay, and is kept up to date."""
-        at = self.drawn
-        self.recent = {index: states for index, states in self.recent.items() if index == at - 1} | {at: before}
+    def record_fetch(self, before: States, after: States, replayed: States) -> None:
+        """Record the generators' states before and after a fetch.
+
+        `replayed` holds the states that a replay, which does no training, would have by now. It is updated in place.
+        """
+        batch = self.drawn
+        self.recent_rng = {index: states for index, states in self.recent_rng.items() if index == batch - 1}
+        self.recent_rng[batch] = before
         if before == after:
             return
-        self.random |= at > 0
+        self.loading_is_random |= batch > 0
         for name, state in after.items():
             if name in before and before[name] != state:
-                if self.marks is not None and replayed.get(name) != before[name]:
-                    self.marks.setdefault(at, {})[name] = before[name]
+                if self.rng_snapshots is not None and replayed.get(name) != before[name]:
+                    self.rng_snapshots.setdefault(batch, {})[name] = before[name]
                 replayed[name] = state
-        if self.marks is not None and len(self.marks) > _MOST_MARKS:
-            self.marks = None
+        if self.rng_snapshots is not None and len(self.rng_snapshots) > _MAX_RNG_SNAPSHOTS:
+            self.rng_snapshots = None
 
-    def anchor(self, batch: int, state: Any) -> None:
-        usable = [index for index in self.anchors if index <= self.drawn - RUN_UP]
-        self.anchors = {index: old for index, old in self.anchors.items() if index >= max(usable, default=0)}
-        self.anchors[batch] = state
+    def add_stream_state(self, batch: int, state: Any) -> None:
+        """Keep the stream's state at the start of `batch`, and drop the older ones that no replay will use."""
+        usable = [index for index in self.stream_states if index <= self.drawn - _REPLAYED_IF_RANDOM]
+        self.stream_states = {
+            index: old for index, old in self.stream_states.items() if index >= max(usable, default=0)
+        }
+        self.stream_states[batch] = state
 
 
 class BatchChecksum:
-    """Holds a batch so that its digest can wait for a save, which spares every other step a copy from the device."""
+    """Holds a batch until a save asks for its checksum, which spares other steps a copy from the device."""
 
     def __init__(self, batch: Any) -> None:
         self._batch = copy.copy(batch) if isinstance(batch, Mapping) else batch
@@ -112,7 +122,7 @@ class BatchChecksum:
         return [leaf._version for leaf in leaves(self._batch) if torch.is_tensor(leaf) and not leaf.is_inference()]
 
     def digest(self) -> int | None:
-        """`None` if training has changed the batch in place."""
+        """The CRC-32 of the batch's values, or `None` if training has changed the batch in place."""
         if self._read_versions() != self._versions:
             return None
         checksum = 0
@@ -121,7 +131,6 @@ class BatchChecksum:
                 flat = leaf.detach().reshape(-1).cpu().clone(memory_format=torch.contiguous_format)
                 checksum = zlib.crc32(flat.view(torch.uint8).numpy().tobytes(), checksum)
             elif isinstance(leaf, (str, int, float)) or (isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf"):
-                checksum = zlib.crc32(
-                    leaf.tobytes() if isinstance(leaf, np.ndarray) else ascii(leaf).encode(), checksum
-                )
+                raw = leaf.tobytes() if isinstance(leaf, np.ndarray) else ascii(leaf).encode()
+                checksum = zlib.crc32(raw, checksum)
         return checksum

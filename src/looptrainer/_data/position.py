@@ -1,4 +1,12 @@
-"""Where in the data a run is, and where that is once the batch size or the number of processes has changed."""
+"""A run's position in its data, and how it carries over when a resumed run batches the data differently.
+
+A checkpoint holds a `DataPosition`, which counts micro-batches. If the batch size, the number of processes, the
+accumulation and the data's length are unchanged, it is used as it is. Otherwise `PositionMapper`:
+
+1. turns the micro-batches that were read into a number of rows to skip;
+2. works out how many micro-batches of the new size are left in the epoch;
+3. corrects the planned number of steps, since the steps already made covered another amount of data.
+"""
 
 from __future__ import annotations
 
@@ -47,18 +55,19 @@ _STORED_AS = {
 
 @dataclass(frozen=True)
 class DataPosition:
-    """A run's place in its data, as a checkpoint holds it.
+    """A run's position in its data, as a checkpoint holds it.
 
     Attributes:
+        position: The micro-batches of this epoch that have been trained on or dropped.
         length: The most micro-batches that the epoch may have.
         over: The epoch gets no further window.
         closed: Its `on_epoch_end` has been fired.
         replaced: An override has replaced the data.
         shape: Rows in a micro-batch of all processes, processes, and micro-batches in a window.
-        extra_steps: Updates that the run has beyond what `shape` would give it, as it began with another.
+        extra_steps: Updates to add to the plan that `shape` gives, because the run began with another shape.
         planned_length: The micro-batches in a pass when the run was set up.
         data_resized: The data has had another length, so the planned epochs may not hold the planned steps.
-        reader: The reader's state. Without one, `drawn` micro-batches and `skipped_rows` rows are skipped.
+        reader: The `ResumableLoader`'s state. Without one, `drawn` micro-batches and `skipped_rows` rows are skipped.
     """
 
     epoch: int
@@ -84,131 +93,151 @@ class DataPosition:
 
 
 class PositionMapper:
-    """Fits the saved place and the plan to the dataloader, before the scheduler is built for that plan.
+    """Adapts the saved position and the plan to the dataloader, before the scheduler is built for that plan.
 
     Attributes:
-        place: Where to go on, or `None` if stock's reckoning from the step count holds.
+        start: Where to resume, or `None` to derive that from the step count, as Trainer does.
     """
 
-    def __init__(self, trainer: LoopTrainer, checkpoint: str | None, place: DataPosition | None) -> None:
+    def __init__(self, trainer: LoopTrainer, checkpoint: str | None, saved: DataPosition | None) -> None:
         self._trainer, self._checkpoint = trainer, checkpoint
         self._ranks = Collectives(trainer.accelerator)
         self._log_once = OnceLogger(enabled=trainer.is_world_process_zero())
-        self.place = place
+        self.start = saved
         self.shape = (0, 0, 0)
         self.planned_length: int | None = None
-        self.plan_may_change = checkpoint is not None or place is not None or self._ranks.count > 1
+        self.plan_may_change = checkpoint is not None or saved is not None or self._ranks.count > 1
 
     @property
     def extra_steps(self) -> int:
-        return self.place.extra_steps if self.place else 0
+        return self.start.extra_steps if self.start else 0
 
     @property
     def data_resized(self) -> bool:
-        return self.place is not None and self.place.data_resized
+        return self.start is not None and self.start.data_resized
 
     def measure(self, dataloader: Any, step: int) -> Plan | None:
-        """The plan, if it is not the one that stock would make."""
+        """Adapt `start` to this dataloader. Return the plan if it differs from the one that Trainer would make."""
         trainer, args = self._trainer, self._trainer.args
-        parts, size = loader_parts(trainer, dataloader), args.gradient_accumulation_steps
-        self.shape = parts.rows, args.world_size, size
+        parts = loader_parts(trainer, dataloader)
+        accumulation = args.gradient_accumulation_steps
+        self.shape = parts.rows, args.world_size, accumulation
         updates = trainer.loop_options.epoch_length
-        own = len(dataloader) if has_length(dataloader) and updates is None else None
-        batches = shortest(self._ranks, own)
+        local_batches = len(dataloader) if has_length(dataloader) and updates is None else None
+        batches = shortest(self._ranks, local_batches)
         if batches == 0 and args.max_steps <= 0:
             raise ValueError(NO_BATCH)
-        place = self.place or self._from_trainer_state(dataloader, step, batches)
+        saved = self.start or self._from_trainer_state(dataloader, step, batches)
         self.planned_length = batches
-        if place is not None and batches is not None:
+        if saved is not None and batches is not None:
             # Format 1 has only the length of the epoch that it was saved in.
-            before = place.planned_length or (batches if place.replaced else place.length)
-            place = replace(place, data_resized=place.data_resized or before != batches)
-        resized = place is not None and updates is not None and place.length != updates * place.shape[2]
-        if place is not None and place.shape != self.shape:
-            place = self._refitted(self._ranks.gather(place)[0] if place.shape[1] != args.world_size else place, parts)
-            place = self._positioned(place, parts, batches, step)
-        if place is not None and updates is not None and resized:  # the data runs on, in epochs of another length
+            before = saved.planned_length or (batches if saved.replaced else saved.length)
+            saved = replace(saved, data_resized=saved.data_resized or before != batches)
+        epoch_length_changed = saved is not None and updates is not None and saved.length != updates * saved.shape[2]
+        if saved is not None and saved.shape != self.shape:
+            if saved.shape[1] != args.world_size:  # The processes have changed, so all take the main one's position.
+                saved = self._ranks.gather(saved)[0]
+            saved = self._with_rows_to_skip(saved, parts)
+            saved = self._with_new_shape(saved, parts, batches, step)
+        # The data runs on from where it was, in epochs of another length.
+        if saved is not None and updates is not None and epoch_length_changed:
             epoch, done = divmod(step, updates)
-            place = replace(place, epoch=epoch, position=done * size, length=None, over=False, closed=False)
-        if place is not None and place.data_resized and batches and args.max_steps <= 0:
-            place = self._with_remaining_epochs(place, batches, step)
-        self.place = place
-        if batches is None or not (self.extra_steps or batches != own):
+            saved = replace(saved, epoch=epoch, position=done * accumulation, length=None, over=False, closed=False)
+        if saved is not None and saved.data_resized and batches and args.max_steps <= 0:
+            saved = self._with_remaining_epochs(saved, batches, step)
+        self.start = saved
+        if batches is None or not (self.extra_steps or batches != local_batches):
             return None
         plan = count_updates(args, batches)
         return plan if args.max_steps > 0 else replace(plan, max_steps=plan.max_steps + self.extra_steps)
 
-    def _with_remaining_epochs(self, place: DataPosition, batches: int, step: int) -> DataPosition:
-        """On much less data, all epochs together may have fewer steps than the run has made already."""
+    def _with_remaining_epochs(self, saved: DataPosition, batches: int, step: int) -> DataPosition:
+        """Extend the plan if the data has shrunk so much that all epochs have fewer steps than were made already."""
         args = self._trainer.args
-        if step < count_updates(args, batches).max_steps + place.extra_steps:
-            return place
-        size = args.gradient_accumulation_steps
-        updates_left = 0 if place.over else math.ceil(max(batches - place.position, 0) / size)
-        return replace(place, extra_steps=step + updates_left - (place.epoch + 1) * math.ceil(batches / size))
+        if step < count_updates(args, batches).max_steps + saved.extra_steps:
+            return saved
+        accumulation = args.gradient_accumulation_steps
+        updates_left = 0 if saved.over else math.ceil(max(batches - saved.position, 0) / accumulation)
+        return replace(saved, extra_steps=step + updates_left - (saved.epoch + 1) * math.ceil(batches / accumulation))
 
     def _from_trainer_state(self, dataloader: Any, step: int, batches: int | None) -> DataPosition | None:
-        """For a checkpoint that Trainer wrote with another batch size."""
+        """Derive a position from a checkpoint that Trainer wrote with another batch size or number of processes."""
         trainer, args = self._trainer, self._trainer.args
         state = manifest.read_json(Path(self._checkpoint, files.TRAINER_STATE)) if self._checkpoint else None
-        if self._checkpoint is None or not state or not state.get("train_batch_size"):  # stock stores it from 4.36
+        # Trainer stores the batch size from 4.36.
+        if self._checkpoint is None or not state or not state.get("train_batch_size"):
             return None
+        # Trainer doesn't store the number of processes, but each of them writes one RNG file.
         shards = len(list(Path(self._checkpoint).glob("rng_state_*.pth")))
         several_nodes = args.world_size > 1 and shards and args.world_size % shards == 0 and spans_nodes(args)
         processes = 1 if Path(self._checkpoint, "rng_state.pth").exists() else shards or args.world_size
-        processes = args.world_size if several_nodes else processes  # this node may see its own files only
+        processes = args.world_size if several_nodes else processes  # This node may see only its own files.
         if (state["train_batch_size"], processes) == (trainer._train_batch_size, args.world_size):
             return None
-        rows, size = state["train_batch_size"] * processes, args.gradient_accumulation_steps
+        rows, accumulation = state["train_batch_size"] * processes, args.gradient_accumulation_steps
         if batches is None:
-            return DataPosition(0, step * size, shape=(rows, processes, size), drawn=step * size)
+            return DataPosition(
+                0, step * accumulation, shape=(rows, processes, accumulation), drawn=step * accumulation
+            )
         epoch, part = divmod(state["epoch"], 1)
         length = (math.floor if args.dataloader_drop_last else math.ceil)(trainer.num_examples(dataloader) / rows)
         done = round(part * length)
-        return DataPosition(int(epoch), done, length, shape=(rows, processes, size), drawn=done)
+        return DataPosition(int(epoch), done, length, shape=(rows, processes, accumulation), drawn=done)
 
-    def _refitted(self, place: DataPosition, parts: LoaderParts) -> DataPosition:
-        """With the batches drawn turned into rows to skip."""
-        if place.shape[:2] == self.shape[:2]:
-            return place
-        if place.reader is None:
-            done, reader = place.skipped_rows + place.drawn * place.shape[0], None
+    def _with_rows_to_skip(self, saved: DataPosition, parts: LoaderParts) -> DataPosition:
+        """Turn the batches that were read into rows to skip, if the batch size or the number of processes changed."""
+        if saved.shape[:2] == self.shape[:2]:
+            return saved
+        if saved.reader is None:
+            done = saved.skipped_rows + saved.drawn * saved.shape[0]
+            reader = None
         else:
-            trail = place.reader["passes"][-1]
-            done = trail["skipped_rows"] + trail["drawn"] * place.reader["rows"]
-            kept = {name: trail[name] for name in ("index", "start", "habits", "order", "exhausted")}
-            reader = {**place.reader, "passes": [{**kept, "skipped_rows": done}]}
-        reordered = parts.is_stream and (parts.workers > 1 or (self.shape[1] != place.shape[1] and not parts.in_order))
+            record = saved.reader["passes"][-1]
+            done = record["skipped_rows"] + record["drawn"] * saved.reader["rows"]
+            # These are stored keys (see `pass_record._STORED_AS`). The others count batches of the old size.
+            kept = {name: record[name] for name in ("index", "start", "habits", "order", "exhausted")}
+            reader = {**saved.reader, "passes": [{**kept, "skipped_rows": done}]}
+        reordered = parts.is_stream and (parts.workers > 1 or (self.shape[1] != saved.shape[1] and not parts.in_order))
         reordered |= not parts.is_stream and compat.order_follows_batch_size(parts.source)
-        if done and not place.over and (reordered or (parts.owner is None and done % parts.rows)):
+        if done and not saved.over and (reordered or (parts.owner is None and done % parts.rows)):
             self._log_once.warn(
                 f"With this dataloader, the order of the rows depends on the batch size or the number of processes. "
                 f"{done} rows are skipped, but some of this pass's may be trained on twice or not at all."
             )
-        if parts.owner is None:  # only whole batches can be skipped
-            return replace(place, reader=None, drawn=done // parts.rows, skipped_rows=0)
-        return replace(place, reader=reader, drawn=0, skipped_rows=done)
+        if parts.owner is None:  # This dataloader can skip batches, but not single rows.
+            return replace(saved, reader=None, drawn=done // parts.rows, skipped_rows=0)
+        return replace(saved, reader=reader, drawn=0, skipped_rows=done)
 
-    def _positioned(self, place: DataPosition, parts: LoaderParts, batches: int | None, step: int) -> DataPosition:
-        (old_rows, _, old_size), (rows, _, size), done = place.shape, self.shape, place.position
-        if batches is None:  # an epoch is a number of updates
-            return replace(place, position=math.ceil(done / old_size) * size, length=None, shape=self.shape)
-        if place.replaced and place.length is not None:
-            length, left = math.ceil(place.length * old_rows / rows), math.ceil((place.length - done) * old_rows / rows)
-        elif place.shape[:2] == self.shape[:2]:
-            length, left = place.length or batches, (place.length or batches) - done
+    def _with_new_shape(self, saved: DataPosition, parts: LoaderParts, batches: int | None, step: int) -> DataPosition:
+        """Express the position and the epoch's length in micro-batches of the new size, and correct the plan."""
+        old_rows, _, old_accumulation = saved.shape
+        rows, _, accumulation = self.shape
+        done = saved.position
+        if batches is None:  # Without a length, an epoch is a number of updates.
+            return replace(
+                saved, position=math.ceil(done / old_accumulation) * accumulation, length=None, shape=self.shape
+            )
+        if saved.replaced and saved.length is not None:
+            length = math.ceil(saved.length * old_rows / rows)
+            left = math.ceil((saved.length - done) * old_rows / rows)
+        elif saved.shape[:2] == self.shape[:2]:
+            length = saved.length or batches
+            left = length - done
         elif parts.owner is None or not done:
-            length, left = batches, batches - done * old_rows // rows
+            length = batches
+            left = batches - done * old_rows // rows
         else:
             rounded = math.floor if parts.drop_last else math.ceil
-            length, left = batches, rounded((len(parts.source) - place.skipped_rows) / rows)
+            length = batches
+            left = rounded((len(parts.source) - saved.skipped_rows) / rows)
         left = max(left, 0)
-        position = max(length - left, 1) if done else 0  # position 0 would begin the epoch again
-        length, updates_left = position + left, 0 if place.over else math.ceil(left / size)
-        extra = step + updates_left - (place.epoch + 1) * math.ceil(batches / size)
-        return replace(place, position=position, length=length, shape=self.shape, extra_steps=extra)
+        position = max(length - left, 1) if done else 0  # Position 0 would begin the epoch again.
+        length = position + left
+        updates_left = 0 if saved.over else math.ceil(left / accumulation)
+        extra = step + updates_left - (saved.epoch + 1) * math.ceil(batches / accumulation)
+        return replace(saved, position=position, length=length, shape=self.shape, extra_steps=extra)
 
 
 def shortest(ranks: Collectives, batches: int | None) -> int | None:
-    """An epoch ends, for all processes, where the shortest share of the data ends."""
+    """The fewest batches that any process has. An epoch ends there for all of them."""
     return min((count for count in ranks.gather(batches) if count is not None), default=None)

@@ -1,4 +1,17 @@
-"""Reading one dataloader, in such a way that another process can go on from the same batch with the same draws."""
+"""Iterates over a dataloader so that a resumed run gets the same next batch, with the same random draws.
+
+A pass is one iteration over the dataloader. While it is read, a `PassRecord` keeps what decides its batches: the
+generators' states, the samplers' attributes and, for a stream that has one, its `state_dict` from time to time. A
+checkpoint holds that record and a checksum of the last batch. A resume replays the pass without training:
+
+1. It first tries a partial replay. That skips to just before the saved batch, by index or by loading a stream's state,
+   reads the few batches from there, and compares the last with the checksum.
+2. If that is impossible (workers drew random numbers, or a stream has no state) or the checksum differs, it replays the
+   pass from its first batch.
+
+Persistent workers and some streams carry state from one pass into the next. For those, the earlier passes' records are
+kept as well, and are replayed first.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +27,12 @@ from tqdm.auto import tqdm
 
 from looptrainer import compat
 from looptrainer._data import rows
-from looptrainer._data.loader_parts import loader_parts, position_keeper, starts_afresh, workers_hold_position
+from looptrainer._data.loader_parts import (
+    is_independent_of_earlier_passes,
+    loader_parts,
+    stateful_source,
+    workers_hold_position,
+)
 from looptrainer._data.pass_record import BatchChecksum, PassRecord
 from looptrainer._data.sampler_attributes import SamplerAttributes
 from looptrainer._data.worker_states import WorkerStateQueue, WorkerStateSender
@@ -29,244 +47,281 @@ if TYPE_CHECKING:
 
 
 _END = object()
-_CHEAP, _PATIENCE = 0.002, 50  # a stream's state that takes longer to copy gets a fiftieth of the time
+# If copying a stream's state takes longer than this, the next copy waits for a multiple of the time that it took.
+_CHEAP_COPY_SECONDS = 0.002
+_COPY_INTERVAL_FACTOR = 50
 
 
 class ResumableLoader:
-    """A resume first tries a shortcut, which loads few rows, and checks the last batch against its digest.
-    If that differs, it reads the pass again from the start.
-    """
+    """Wraps one dataloader. With `ends_together`, a stream ends on all processes when it ends on one."""
 
     def __init__(self, trainer: LoopTrainer, dataloader: Any, ends_together: bool) -> None:
         self._trainer, self.dataloader = trainer, dataloader
         self._ranks = Collectives(trainer.accelerator)
         self._parts = parts = loader_parts(trainer, dataloader)
         self._ends_together = ends_together and parts.is_stream and not parts.dispatched
-        self._keeper = position_keeper(parts)
-        self._remembers = self._keeper is not None and not starts_afresh(self._keeper)
+        self._stateful = stateful_source(parts)
+        self._depends_on_earlier = self._stateful is not None and not is_independent_of_earlier_passes(self._stateful)
         self._rng = RNGTracker(parts.parts)
-        habitual = ("sampler", "batch_sampler", *(["dataset"] if parts.is_stream and self._keeper is None else []))
-        self._habits = SamplerAttributes(
-            {name: part for name, part in parts.parts.items() if name.split(".")[0] in habitual}
+        with_attributes = ["sampler", "batch_sampler"]
+        if parts.is_stream and self._stateful is None:
+            with_attributes.append("dataset")
+        self._sampler_attributes = SamplerAttributes(
+            {name: part for name, part in parts.parts.items() if name.split(".")[0] in with_attributes}
         )
         self._workers = Workers() if parts.workers else None
-        self._relays = workers_hold_position(parts)
+        self._state_in_workers = workers_hold_position(parts)
         self._worker_states: WorkerStateQueue | None = None
         self._quiet = bool(trainer.args.disable_tqdm) or not trainer.is_local_process_zero()
-        self._initial = self._position() if self._remembers else None
-        self._earlier: list[PassRecord] = []  # the passes that this one depends on
-        self._behind = False  # and which this process has yet to read
-        self._trail: PassRecord | None = None
-        self._replayed: States = {}
+        self._initial_stream_state = self._stream_state() if self._depends_on_earlier else None
+        self._earlier_passes: list[PassRecord] = []  # The current pass depends on these.
+        self._must_catch_up = False  # This process has yet to replay the earlier passes.
+        self._record: PassRecord | None = None
+        self._replayed_rng: States = {}
         self._checksum: BatchChecksum | None = None
-        self._next_anchor = 0.0
-        self._settled = 0
+        self._next_copy_time = 0.0
+        self._committed = 0
 
     # Reading
 
     def open(self, index: int, skip: int = 0, skipped_rows: int = 0) -> Iterator[Any]:
-        """A new pass. `skip` is for a position that no trail leads to: stock's, or one that an override set."""
-        self._retire()
-        if self._behind:
+        """Start a new pass, whose epoch number is `index`.
+
+        `skip` batches are left out. That is for a position that has no record: Trainer's, or one that an override set.
+        """
+        self._close_pass()
+        if self._must_catch_up:
             with self._rng.undone():
-                habits = self._habits.values()
+                attributes = self._sampler_attributes.values()
                 self._catch_up()
-                self._habits.set(habits)
+                self._sampler_attributes.set(attributes)
             compat.set_epoch(self.dataloader, index)
-        trail = PassRecord(
-            index, self._rng.states(), self._habits.values(), skipped_rows, compat.order_of(self._parts.source)
+        record = PassRecord(
+            index,
+            self._rng.states(),
+            self._sampler_attributes.values(),
+            skipped_rows,
+            compat.order_of(self._parts.source),
         )
-        self._trail, self._replayed, self._settled = replace(trail, drawn=skip), dict(trail.start), skip
+        self._record = replace(record, drawn=skip)
+        self._replayed_rng = dict(record.start_rng)
+        self._committed = skip
         if skip and (self._parts.can_skip or compat.skips_in_own_way(self._trainer)):
-            yield from self._recorded(self._started(trail, skip), running=False)
+            yield from self._recorded(self._iterate(record, skip), running=False)
         else:
-            batches = self._started(trail)
+            batches = self._iterate(record)
             for _ in self._progress(skip):
                 next(batches, _END)
             yield from self._recorded(batches, running=skip > 0)
 
     def commit(self, ahead: int) -> None:
-        """All that has been drawn, but for the last `ahead` batches, has been trained on or dropped for good."""
-        self._settled = max(self._trail.drawn - ahead, 0) if self._trail else 0
+        """Mark every batch yielded so far, but for the last `ahead`, as trained on or dropped for good."""
+        self._committed = max(self._record.drawn - ahead, 0) if self._record else 0
 
     def _recorded(self, batches: Iterator[Any], running: bool) -> Iterator[Any]:
-        trail = self._trail
-        assert trail is not None
+        """Yield `batches`, and record each fetch. `running` says that the pass's first batch has been fetched."""
+        record = self._record
+        assert record is not None
         while True:
-            if running and self._keeper is not None:
-                self._take_anchor(trail)
-            for batch_index, position in (
-                self._worker_states.positions(trail.drawn) if running and self._worker_states else ()
-            ):
-                trail.anchor(batch_index, position)
+            if running and self._stateful is not None:
+                self._copy_stream_state_if_due(record)
+            if running and self._worker_states:
+                for batch_index, position in self._worker_states.positions(record.drawn):
+                    record.add_stream_state(batch_index, position)
             before = self._rng.states()
             batch = next(batches, _END)
             if not running:
                 self._rng.search()
-            trail.note(before, self._rng.states(), self._replayed)
-            if self._ranks.any(batch is _END) if self._ends_together else batch is _END:
-                trail.exhausted = True
+            record.record_fetch(before, self._rng.states(), self._replayed_rng)
+            ended = batch is _END
+            if self._ends_together:
+                ended = self._ranks.any(ended)
+            if ended:
+                record.exhausted = True
                 return
-            trail.drawn, self._checksum, running = trail.drawn + 1, BatchChecksum(batch), True
+            record.drawn += 1
+            self._checksum = BatchChecksum(batch)
+            running = True
             yield batch
 
-    def _take_anchor(self, trail: PassRecord) -> None:
+    def _copy_stream_state_if_due(self, record: PassRecord) -> None:
         began = time.monotonic()
-        if began >= self._next_anchor:
-            trail.anchor(trail.drawn + self._parts.ahead, self._position())
+        if began >= self._next_copy_time:
+            record.add_stream_state(record.drawn + self._parts.ahead, self._stream_state())
             cost = time.monotonic() - began
-            self._next_anchor = began + cost * _PATIENCE * (cost > _CHEAP)
+            pause = cost * _COPY_INTERVAL_FACTOR if cost > _CHEAP_COPY_SECONDS else 0
+            self._next_copy_time = began + pause
 
-    def _position(self) -> Any:
-        return copy.deepcopy(self._keeper.state_dict())
+    def _stream_state(self) -> Any:
+        return copy.deepcopy(self._stateful.state_dict())
 
-    def _started(self, trail: PassRecord, skip: int = 0, position: Any = None) -> Iterator[Any]:
-        """The pass's batches. The first is loaded with the stand-ins in place."""
+    def _iterate(self, record: PassRecord, skip: int = 0, position: Any = None) -> Iterator[Any]:
+        """Iterate over the dataloader, from batch `skip` or from a stream's `position`.
+
+        A dataloader reads its sampler, its dataset and its workers' functions when it fetches the first batch, so the
+        patches to those last only that long.
+        """
         parts, dataloader = self._parts, self.dataloader
         if skip:
-            dataloader = compat.without_first_batches(self._trainer, dataloader, trail.index, skip)
+            dataloader = compat.without_first_batches(self._trainer, dataloader, record.index, skip)
         core = loader_parts(self._trainer, dataloader).core if skip else parts.core
-        if self._relays:
+        if self._state_in_workers:
             unit = self._ranks.count if parts.dispatched else 1
-            self._worker_states = WorkerStateQueue(core, unit, unit * parts.padded * (position is not None), position)
+            head = unit if parts.padded and position is not None else 0
+            self._worker_states = WorkerStateQueue(core, unit, head, position)
         sender = WorkerStateSender(self._worker_states.channel, parts.source) if self._worker_states else None
         with (
-            rows.moved(parts, trail, position, self._quiet),
+            rows.starting_at(parts, record, position, self._quiet),
             self._workers.starting(core, sender) if self._workers else nullcontext(),
-            compat.worker_seed_not_drawn(core) if skip and parts.persistent and self._earlier else nullcontext(),
+            compat.worker_seed_not_drawn(core) if skip and parts.persistent and self._earlier_passes else nullcontext(),
         ):
             batches = iter(dataloader)
             first = compat.first_batch(dataloader, batches)
         if position is not None:
-            compat.forget_position(self._keeper)
+            compat.forget_position(self._stateful)
         if first:
             yield first.pop()
             yield from batches
 
-    def _retire(self) -> None:
-        trail, self._trail, self._checksum = self._trail, None, None
-        if trail is None:
+    def _close_pass(self) -> None:
+        """Close the current pass, and keep as much of its record as later passes depend on."""
+        record, self._record, self._checksum = self._record, None, None
+        if record is None:
             return
         if self._workers and self._parts.persistent:
-            if self._workers.drew or (self._parts.is_stream and not starts_afresh(self._parts.source)):
-                self._earlier.append(trail)
-            elif not self._earlier:
-                self._earlier = [replace(trail, drawn=1, exhausted=False)]
-        elif self._remembers:
-            self._earlier = [trail] if self._origin(trail) else [*self._earlier, trail]
+            if self._workers.drew or (
+                self._parts.is_stream and not is_independent_of_earlier_passes(self._parts.source)
+            ):
+                self._earlier_passes.append(record)
+            elif not self._earlier_passes:
+                # Starting the workers is all that has to be replayed, and one batch does that.
+                self._earlier_passes = [replace(record, drawn=1, exhausted=False)]
+        elif self._depends_on_earlier:
+            self._earlier_passes = [record] if self._replay_start(record) else [*self._earlier_passes, record]
 
     # Saving
 
     def state(self) -> dict[str, Any] | None:
-        """As of the last `commit`."""
-        if self._trail is None:
+        """The state for a checkpoint, as of the last `commit`. It is `None` before the first pass."""
+        if self._record is None:
             return None
-        trail = replace(self._trail, digest=self._checksum.digest()) if self._checksum else self._trail
-        if trail.drawn != self._settled:
-            trail = replace(trail, drawn=self._settled, exhausted=False, digest=None)
-        trails = [*self._earlier, trail]
-        now, *habits = self._habits.packed(self._habits.values(), *(each.sampler_attributes for each in trails))
+        record = replace(self._record, digest=self._checksum.digest()) if self._checksum else self._record
+        if record.drawn != self._committed:
+            record = replace(record, drawn=self._committed, exhausted=False, digest=None)
+        records = [*self._earlier_passes, record]
+        now, *attributes = self._sampler_attributes.packed(
+            self._sampler_attributes.values(), *(each.sampler_attributes for each in records)
+        )
         fields = [
-            replace(each, sampler_attributes=kept).state_dict() for each, kept in zip(trails, habits, strict=True)
+            replace(each, sampler_attributes=kept).state_dict() for each, kept in zip(records, attributes, strict=True)
         ]
-        initial = self._initial
-        if not codec.can_encode([initial, *(each.anchors for each in trails)]):
+        initial = self._initial_stream_state
+        if not codec.can_encode([initial, *(each.stream_states for each in records)]):
             fields, initial = [{**each, "anchors": {}} for each in fields], None
         self._rng.search()
-        state = {"passes": fields, "generators": self._rng.own_states(), "habits": now, "initial": initial}
-        return {**state, "rows": self._parts.rows, "workers_drew": bool(self._workers and self._workers.drew)}
+        return {
+            "passes": fields,
+            "generators": self._rng.own_states(),
+            "habits": now,  # This is the stored key for the samplers' attributes.
+            "initial": initial,
+            "rows": self._parts.rows,
+            "workers_drew": bool(self._workers and self._workers.drew),
+        }
 
     # Resuming
 
     def load(self, state: dict[str, Any]) -> None:
-        """Cheap: no data is read before `open` or `resume`."""
-        *self._earlier, self._trail = (PassRecord.from_state_dict(fields) for fields in state["passes"])
-        self._settled, self._behind = self._trail.drawn, True
-        self._initial = self._initial if state["initial"] is None else state["initial"]
+        """Take over a saved state. This is cheap, as no data is read before `open` or `resume`."""
+        *self._earlier_passes, self._record = (PassRecord.from_state_dict(fields) for fields in state["passes"])
+        self._committed, self._must_catch_up = self._record.drawn, True
+        self._initial_stream_state = self._initial_stream_state if state["initial"] is None else state["initial"]
         self._rng.set(state["generators"])
-        self._habits.set(state["habits"])
+        self._sampler_attributes.set(state["habits"])
         if self._workers and state["workers_drew"]:
             self._workers.note_draws()
 
     @property
     def index(self) -> int | None:
-        return self._trail.index if self._trail else None
+        return self._record.index if self._record else None
 
     def resume(self) -> Iterator[Any]:
-        """The rest of the loaded pass."""
-        trail = self._trail
-        assert trail is not None
-        if trail.exhausted:
+        """Replay the loaded pass up to the checkpoint, and return an iterator over the rest of it."""
+        record = self._record
+        assert record is not None
+        if record.exhausted:
             return iter(())
         with self._rng.undone():
-            batches = self._by_shortcut(trail) or self._from_start(trail)
-            if trail.drawn == 0:  # the order has to come from the pass's own generators
+            batches = self._replay_partially(record) or self._replay_from_start(record)
+            if record.drawn == 0:  # The order must be drawn now, while the generators have the pass's saved states.
                 batches = chain(list(islice(batches, 1)), batches)
-        return self._recorded(batches, running=trail.drawn > 0)
+        return self._recorded(batches, running=record.drawn > 0)
 
-    def _by_shortcut(self, trail: PassRecord) -> Iterator[Any] | None:
-        parts, origin = self._parts, self._origin(trail)
-        if parts.dispatched:  # the others only follow
-            origin = self._ranks.gather(origin)[0]
-        unchecked = parts.is_stream and trail.digest is None  # a stream's state may leave something out
-        if self._any(not origin or unchecked or (self._workers is not None and self._workers.drew)):
+    def _replay_partially(self, record: PassRecord) -> Iterator[Any] | None:
+        """Replay only the last few batches. Return `None` if that is impossible or gives another last batch."""
+        parts, first = self._parts, self._replay_start(record)
+        if parts.dispatched:  # Only the main process reads the data.
+            first = self._ranks.gather(first)[0]
+        unchecked = parts.is_stream and record.digest is None  # A stream's state may be incomplete.
+        if self._any(not first or unchecked or (self._workers is not None and self._workers.drew)):
             return None
-        if self._remembers:
+        if self._depends_on_earlier:
             self._catch_up()
-        batches, digest = self._read_again(trail, origin, trail.drawn)
-        if self._any(trail.digest not in (None, digest)):
-            self._behind = True
+        batches, digest = self._replay(record, first, record.drawn)
+        if self._any(record.digest not in (None, digest)):
+            self._must_catch_up = True
             return None
-        self._behind = parts.persistent and not parts.is_stream  # the dataloader's own workers have not started
+        # The batches came from a copy of the dataloader, so its persistent workers have not started yet.
+        self._must_catch_up = parts.persistent and not parts.is_stream
         return batches
 
-    def _from_start(self, trail: PassRecord) -> Iterator[Any]:
-        if self._behind:
+    def _replay_from_start(self, record: PassRecord) -> Iterator[Any]:
+        if self._must_catch_up:
             self._catch_up()
-        batches, digest = self._read_again(trail, 0, trail.drawn)
-        if trail.drawn and trail.digest not in (None, digest):
+        batches, digest = self._replay(record, 0, record.drawn)
+        if record.drawn and record.digest not in (None, digest):
             logger.warning(
-                f"Batch {trail.drawn} of this pass over the training data is not the one that the saved run had, so "
+                f"Batch {record.drawn} of this pass over the training data is not the one that the saved run had, so "
                 "the resumed run won't match an uninterrupted one. Has the data, its order or its collator changed?"
             )
         return batches
 
     def _catch_up(self) -> None:
-        """Read as much of the earlier passes as the workers' or the stream's own state depends on."""
-        self._behind = False
-        if self._initial is not None:
-            self._keeper.load_state_dict(copy.deepcopy(self._initial))
-        for trail in self._earlier:
-            origin = self._origin(trail) if self._remembers else 0
-            origin = self._ranks.gather(origin)[0] if self._parts.dispatched else origin
-            self._read_again(trail, origin, trail.drawn + trail.exhausted)
+        """Replay as much of the earlier passes as the state of the workers or of the stream depends on."""
+        self._must_catch_up = False
+        if self._initial_stream_state is not None:
+            self._stateful.load_state_dict(copy.deepcopy(self._initial_stream_state))
+        for record in self._earlier_passes:
+            first = self._replay_start(record) if self._depends_on_earlier else 0
+            first = self._ranks.gather(first)[0] if self._parts.dispatched else first
+            self._replay(record, first, record.drawn + record.exhausted)
 
-    def _origin(self, trail: PassRecord) -> int:
-        """The batch at which a shortcut can begin, or 0."""
-        parts, latest = self._parts, trail.drawn - trail.run_up
+    def _replay_start(self, record: PassRecord) -> int:
+        """The latest batch at which a partial replay can begin, or 0 if there is none."""
+        parts, latest = self._parts, record.drawn - record.min_replayed
         if parts.can_skip:
-            return max(latest - latest % max(parts.workers, 1), 0)  # each batch goes to the worker that it went to
-        anchors = trail.anchors if self._keeper is not None or self._relays else {}
-        return max((index for index in anchors if index <= latest), default=0)
+            # Round down, so that each batch goes to the same worker as before.
+            return max(latest - latest % max(parts.workers, 1), 0)
+        stream_states = record.stream_states if self._stateful is not None or self._state_in_workers else {}
+        return max((index for index in stream_states if index <= latest), default=0)
 
-    def _read_again(self, trail: PassRecord, origin: int, end: int) -> tuple[Iterator[Any], int | None]:
-        """Read batches `origin` to `end`; return the rest, and the digest of the last one read."""
+    def _replay(self, record: PassRecord, first: int, end: int) -> tuple[Iterator[Any], int | None]:
+        """Replay batches `first` to `end`. Return an iterator over the rest, and the last batch's checksum."""
         parts, last = self._parts, None
-        compat.set_epoch(self.dataloader, trail.index)
-        self._habits.set(trail.sampler_attributes)
-        self._rng.reset(trail.start)
-        if not origin or parts.can_skip:
-            batches = self._started(trail, origin)
+        compat.set_epoch(self.dataloader, record.index)
+        self._sampler_attributes.set(record.sampler_attributes)
+        self._rng.reset(record.start_rng)
+        if not first or parts.can_skip:
+            batches = self._iterate(record, first)
         else:
             follows = parts.dispatched and not self._trainer.is_world_process_zero()
-            position = None if follows else copy.deepcopy(trail.anchors[origin])
-            batches = self._started(trail, position=position)
+            position = None if follows else copy.deepcopy(record.stream_states[first])
+            batches = self._iterate(record, position=position)
             head = 0 if follows else rows.head_batches(parts, position)
             for _ in range(self._ranks.gather(head)[0] if parts.dispatched else head):
                 next(batches, _END)
-        for offset in self._progress(end - origin, shown=not origin):
+        for offset in self._progress(end - first, shown=not first):
             if offset:
-                self._rng.set(trail.generators_before(origin + offset))
+                self._rng.set(record.generators_before(first + offset))
             last = next(batches, _END)
         return batches, None if last is _END else BatchChecksum(last).digest()
 

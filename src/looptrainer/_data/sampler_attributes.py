@@ -11,17 +11,17 @@ import torch
 
 from looptrainer._utils.rng_tracker import States
 
-_LONGEST_HABIT = 2**22
+_MAX_LENGTH = 2**22
 
 
-def _is_habit(value: Any) -> bool:
-    """Anything longer, or mapped from a file, is taken for data, which is not to be copied."""
+def _may_be_state(value: Any) -> bool:
+    """Whether an attribute may be state. Anything long or memory-mapped is taken for data, and is not copied."""
     if type(value) is np.ndarray:
-        return value.ndim == 1 and value.dtype.kind in "iuf" and value.size <= _LONGEST_HABIT
+        return value.ndim == 1 and value.dtype.kind in "iuf" and value.size <= _MAX_LENGTH
     if type(value) is torch.Tensor:
-        return value.ndim <= 1 and value.device.type == "cpu" and value.numel() <= _LONGEST_HABIT
+        return value.ndim <= 1 and value.device.type == "cpu" and value.numel() <= _MAX_LENGTH
     if type(value) is list:
-        return 0 < len(value) <= _LONGEST_HABIT and type(value[0]) is type(value[-1]) is int
+        return 0 < len(value) <= _MAX_LENGTH and type(value[0]) is type(value[-1]) is int
     return type(value) is int
 
 
@@ -34,37 +34,38 @@ def _same(first: Any, second: Any) -> bool:
 
 
 class SamplerAttributes:
-    """Counters and lists of numbers that `parts` change as they are used, such as an order shuffled in place.
+    """Saves and restores the counters and lists of numbers that `parts` change, such as an order shuffled in place.
 
-    One that never changes is a setting, and a resumed run may give it another value.
+    An attribute that never changes is a setting, and a resumed run may give it another value.
     """
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
         self._parts = {name: vars(part) for name, part in parts.items()}
-        self._first = self.values()
+        self._initial = self.values()
         self._changing: set[str] = set()
 
     def values(self) -> States:
+        """Copies of the attributes, each under the name `part:attribute`."""
         return {
             f"{name}:{key}": value.clone() if torch.is_tensor(value) else copy.copy(value)
             for name, attributes in self._parts.items()
             for key, value in attributes.items()
-            if _is_habit(value)
+            if _may_be_state(value)
         }
 
-    def packed(self, *moments: States) -> list[States]:
-        """For a checkpoint: those of `values()` that have ever changed."""
-        for values in moments:
-            self._changing |= {name for name in values if not _same(values[name], self._first.get(name))}
-        return [{name: values[name] for name in sorted(self._changing) if name in values} for values in moments]
+    def packed(self, *snapshots: States) -> list[States]:
+        """Reduce each result of `values()` to the attributes that have ever changed, for a checkpoint."""
+        for values in snapshots:
+            self._changing |= {name for name in values if not _same(values[name], self._initial.get(name))}
+        return [{name: values[name] for name in sorted(self._changing) if name in values} for values in snapshots]
 
     def set(self, values: States) -> None:
         for name, value in values.items():
             part, key = name.split(":")
-            if part not in self._parts or _same(value, own := self._parts[part].get(key)):
+            if part not in self._parts or _same(value, current := self._parts[part].get(key)):
                 continue
-            if torch.is_tensor(own) and torch.is_tensor(value) and own.shape == value.shape:
-                own.copy_(value)  # which may be shared with workers
+            if torch.is_tensor(current) and torch.is_tensor(value) and current.shape == value.shape:
+                current.copy_(value)  # It is set in place, because workers may share its memory.
             else:
                 self._parts[part][key] = value.clone() if torch.is_tensor(value) else copy.copy(value)
             self._changing.add(name)

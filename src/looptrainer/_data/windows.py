@@ -1,4 +1,4 @@
-"""The windows of each epoch."""
+"""Groups the training data into windows (the micro-batches of one update), and tracks the position in each epoch."""
 
 from __future__ import annotations
 
@@ -28,12 +28,13 @@ def _require_window(window: object, rule: str) -> None:
 
 
 class WindowIterator:
-    """Draws windows, and keeps `run.position` and the label counts true whatever `windows` is replaced by.
+    """Fetches windows, and keeps `run.position` and the label counts right even if `windows` is overridden.
 
     Attributes:
         in_epoch: An epoch has begun and not ended.
-        restore_rng: What sets the generators after a resume, once the epoch's start has drawn what it draws.
-        checks_source: Whether a step needs a window that this object has seen pass. A session's don't.
+        restore_rng: Sets the generators to the checkpoint's states. It is called once, after the epoch's start has
+            drawn its seeds.
+        checks_source: A step's window must have come through this object. A session turns this off.
     """
 
     def __init__(
@@ -42,7 +43,7 @@ class WindowIterator:
         self._trainer, self._run, self._setup, self._log_once = trainer, run, setup, log_once
         self._mapper, self._ranks = mapper, Collectives(trainer.accelerator)
         self._endless = trainer.loop_options.epoch_length is not None  # The data runs on from epoch to epoch.
-        self._reader = ResumableLoader(trainer, setup.dataloader, ends_together=not self._endless)
+        self._loader = ResumableLoader(trainer, setup.dataloader, ends_together=not self._endless)
         self._batches: Iterator[Any] | None = None
         self._resumed: DataPosition | None = None  # It is kept until its data has been opened.
         self._replaced_before = False
@@ -56,9 +57,9 @@ class WindowIterator:
         self._length = setup.epoch_length
         self._committed = 0
         self._over = self._closed = False
-        self._draws_itself = False  # The default `windows` is in use, and moves `run.position` on.
+        self._default_windows = False  # The default `windows` is in use, and moves `run.position` on.
         self._is_empty = False
-        self._ends: WeakKeyDictionary[Window, int] = WeakKeyDictionary()  # An override may draw windows ahead.
+        self._window_ends: WeakKeyDictionary[Window, int] = WeakKeyDictionary()  # An override may draw windows ahead.
 
         self.in_epoch = False
         self.restore_rng: Callable[[], None] | None = None
@@ -66,7 +67,7 @@ class WindowIterator:
 
     @property
     def epochs_done(self) -> float:
-        """As `state.epoch` reports them."""
+        """The number of epochs completed, with a fraction for the current one, as `state.epoch` reports it."""
         return self._run.epoch + self._committed / self._length
 
     @property
@@ -76,7 +77,7 @@ class WindowIterator:
 
     @property
     def ran_dry(self) -> bool:
-        """At the end of an epoch: whether a whole pass has given no batch."""
+        """Whether the epoch that has just ended read a pass over the data and got no batch."""
         return self._is_empty and (self._run.position == 0 or not has_length(self._run.dataloader))
 
     @property
@@ -87,65 +88,70 @@ class WindowIterator:
     def _replaced(self) -> bool:
         return self._replaced_before or self._run.dataloader is not self._setup.dataloader
 
-    # The place in the data
+    # The position in the data
 
     def place(self) -> DataPosition:
-        """For a checkpoint. A window that has been drawn but not trained on is left to the resumed run."""
+        """The position to save. A window that was fetched but not trained on is left to the resumed run."""
         run, mapper = self._run, self._mapper
         cut_short = self._over or (self._trainer.control.should_epoch_stop and self._committed > 0)
-        length = self._length if self._endless or has_length(run.dataloader) else None  # else it is from max_steps
+        # A stream's length comes from `max_steps`, which a resumed run may change, so it is not saved.
+        length = self._length if self._endless or has_length(run.dataloader) else None
         over = cut_short or (length is not None and self._committed >= length)
-        where = DataPosition(run.epoch, self._committed, length, over, self._closed, self._replaced, mapper.shape)
-        if self._epoch not in (None, run.epoch):  # an override saves before the epoch has begun
-            where = replace(where, position=0, over=False, closed=False)
-        where = replace(
-            where,
+        current = DataPosition(run.epoch, self._committed, length, over, self._closed, self._replaced, mapper.shape)
+        if self._epoch not in (None, run.epoch):  # An override is saving before the epoch has begun.
+            current = replace(current, position=0, over=False, closed=False)
+        current = replace(
+            current,
             extra_steps=mapper.extra_steps,
             planned_length=mapper.planned_length,
             data_resized=mapper.data_resized,
         )
         if (waiting := self._resumed) is not None:
-            return replace(where, reader=waiting.reader, drawn=waiting.drawn, skipped_rows=waiting.skipped_rows)
-        if run.dataloader is not self._reader.dataloader and self._committed:
-            return where  # The step has replaced the data, which will be read from its start.
-        reader = self._reader.state()
-        return replace(where, reader=reader, drawn=self._committed if reader is None else 0)
+            return replace(current, reader=waiting.reader, drawn=waiting.drawn, skipped_rows=waiting.skipped_rows)
+        if run.dataloader is not self._loader.dataloader and self._committed:
+            return current  # The step has replaced the data, which will be read from its start.
+        reader = self._loader.state()
+        return replace(current, reader=reader, drawn=self._committed if reader is None else 0)
 
     def start(self) -> tuple[int, int]:
         """The epoch and position to begin at."""
-        place = self._mapper.place
-        if place is None:
+        saved = self._mapper.start
+        if saved is None:
             return self._setup.start
-        if place.over and place.closed:
-            return place.epoch + 1, 0
-        return place.epoch, 0 if self._trainer.args.ignore_data_skip and not place.over else place.position
+        if saved.over and saved.closed:
+            return saved.epoch + 1, 0
+        return saved.epoch, 0 if self._trainer.args.ignore_data_skip and not saved.over else saved.position
 
     def begin(self) -> None:
-        """After `init_state`, which has the last word on the position."""
-        run, place, skips = self._run, self._mapper.place, not self._trainer.args.ignore_data_skip
+        """Load the position. It is called after `init_state`, which may have changed it."""
+        run, saved = self._run, self._mapper.start
+        skips = not self._trainer.args.ignore_data_skip
         self._committed = run.position
-        if place is not None and self.start() == (run.epoch, run.position):
-            self._replaced_before = place.replaced
+        if saved is not None and self.start() == (run.epoch, run.position):
+            self._replaced_before = saved.replaced
             if run.position:
-                self._over, self._closed, self._length = place.over, place.closed, place.length or self._length
-            self._resumed = place if skips else None
-            if skips and place.reader is not None and not place.replaced:
-                self._reader.load(place.reader)
+                self._over, self._closed = saved.over, saved.closed
+                self._length = saved.length or self._length
+            self._resumed = saved if skips else None
+            if skips and saved.reader is not None and not saved.replaced:
+                self._loader.load(saved.reader)
         elif run.position or (self._endless and skips):
-            drawn = run.position + run.epoch * self._length * (self._endless and skips)
+            drawn = run.position
+            if self._endless and skips:
+                drawn += run.epoch * self._length
             self._resumed = DataPosition(run.epoch, run.position, drawn=drawn)
-        if not self._endless and self._reader.index is None:
+        if not self._endless and self._loader.index is None:
             compat.replay_finished_epochs(self._trainer, run)
 
     def commit(self, window: Window | None = None) -> None:
-        """Every window up to this one, or else every one drawn so far, has been trained on or dropped for good."""
+        """Mark the windows up to this one, or else all that were fetched, as trained on or dropped for good."""
         position = self._run.position
-        end = self._ends.get(window, position) if window else position
+        end = self._window_ends.get(window, position) if window else position
         self._committed = min(max(self._committed, end), position)
-        self._reader.commit(ahead=position - self._committed)
+        self._loader.commit(ahead=position - self._committed)
 
     def close(self) -> None:
-        """Let the dataloader's workers go."""
+        """Drop the iterator, so that the dataloader's workers can exit."""
         self._batches = self.restore_rng = self._last_tracked = None
 
     # Epochs
@@ -154,51 +160,56 @@ class WindowIterator:
         """The planned epochs, and more if a change of data has left steps to make."""
         run, trainer = self._run, self._trainer
         if run.position == 0 or (self._endless and not (self._resumed and self._resumed.reader)):
-            self._restore()
+            self._restore_rng_once()
         if finished:
-            if run.position and self._mapper.place is not None and not self._closed:
+            if run.position and self._mapper.start is not None and not self._closed:
                 self._run_finished = True
-                yield run.epoch  # whose end is still owed
+                yield run.epoch  # Its `on_epoch_end` has not been fired yet.
             return
         yield from range(run.epoch, run.plan.epochs)
-        moved = self._replaced or self._mapper.extra_steps != 0 or self._mapper.data_resized
+        plan_is_off = self._replaced or self._mapper.extra_steps != 0 or self._mapper.data_resized
         # A run of so many epochs ends with them, unless its schedule was planned for data that it didn't all have.
         last_step = trainer.state.max_steps if self._mapper.data_resized else trainer.args.max_steps
         for epoch in itertools.count(max(run.epoch + (self._epoch == run.epoch), run.plan.epochs)):
-            if not (moved and trainer.state.global_step < last_step):
+            if not (plan_is_off and trainer.state.global_step < last_step):
                 return
             step, resumed = trainer.state.global_step, self._epoch is None
             yield epoch
-            moved = trainer.state.global_step > step or resumed
+            plan_is_off = trainer.state.global_step > step or resumed
 
     def begin_epoch(self) -> None:
         run = self._run
         resuming = self._epoch is None and run.position > 0
-        self._epoch, self.in_epoch, self._is_empty = run.epoch, True, run.position == 0
-        self._draws_itself = self._closed = False
-        self._ends.clear()
-        self._over, self._committed = self._over and resuming, run.position
+        self._epoch = run.epoch
+        self.in_epoch = True
+        self._is_empty = run.position == 0
+        self._default_windows = self._closed = False
+        self._window_ends.clear()
+        self._over = self._over and resuming
+        self._committed = run.position
         if not self._endless:
-            saved = self._mapper.place.length if resuming and self._mapper.place and self._resumed else None
+            saved_length = self._mapper.start.length if resuming and self._mapper.start and self._resumed else None
             self._measure()
-            self._length = saved or self._length  # its data may have been replaced since it began
+            self._length = saved_length or self._length  # The data may have been replaced since the epoch began.
             self._batches = None
             if not resuming:
                 self._follow_dataloader()
                 self._resumed = None
 
     def end_epoch(self, stopping: bool) -> None:
-        """If the run is `stopping`, a resumed one goes on inside this epoch."""
+        """Close the epoch. If the run is `stopping`, a resumed run will go on inside this epoch."""
         self._closed, self.in_epoch = True, False
-        self._restore()
+        self._restore_rng_once()
         if not stopping:
             self._over = True
             self.commit()
 
     def forgo_epoch_end(self) -> None:
+        """Count this epoch's `on_epoch_end` as fired, so that a resume doesn't fire it."""
         self._closed = True
 
     def _measure(self) -> None:
+        """Start the epoch, and take its length from the process with the fewest batches."""
         run = self._run
         self._length = compat.start_epoch(self._trainer, run, self._setup)
         self._length = shortest(self._ranks, self._length) or 0
@@ -207,67 +218,73 @@ class WindowIterator:
     # Windows
 
     def next_window(self) -> Window | None:
-        """For the default `windows`. It returns `None` at the end of the epoch."""
+        """Fetch a window for the default `windows`, or return `None` at the end of the epoch."""
         run, size = self._run, self._trainer.args.gradient_accumulation_steps
-        self._draws_itself, self._has_source = True, False
-        if not self._endless and run.position == 0 and run.dataloader is not self._reader.dataloader:
+        self._default_windows, self._has_source = True, False
+        if not self._endless and run.position == 0 and run.dataloader is not self._loader.dataloader:
             self._measure()
         if not self.has_more or run.position >= self._length:
             return None
         self._follow_dataloader()
         if self._batches is None:
-            self._batches = self._cycle() if self._endless else self._first_pass(run.epoch)
+            self._batches = self._cycle() if self._endless else self._open_pass(run.epoch)
         window = compat.fetch_window(self._trainer, self._batches, min(size, self._length - run.position))
         if not window.batches:
             return None
         if len(window.batches) < size and (fault := compat.short_window_fault(has_length(run.dataloader))):
             self._log_once.corrected(fault)
         run.position += len(window.batches)
-        self._ends[window] = run.position
+        self._window_ends[window] = run.position
         self._last_count, self._has_source = window.num_items, True
         return window
 
     def _follow_dataloader(self) -> None:
-        """New data is read from its start, unless it is put back in the middle of a resumed epoch."""
+        """Switch to `run.dataloader` if an override has replaced it.
+
+        New data is read from its start, unless it is put back in the middle of a resumed epoch.
+        """
         run = self._run
-        if run.dataloader is not self._reader.dataloader:
-            self._reader, self._batches = ResumableLoader(self._trainer, run.dataloader, not self._endless), None
+        if run.dataloader is not self._loader.dataloader:
+            self._loader = ResumableLoader(self._trainer, run.dataloader, ends_together=not self._endless)
+            self._batches = None
             self._trainer.callback_handler.train_dataloader = run.dataloader
             compat.set_epoch(run.dataloader, run.epoch)
 
-    def _first_pass(self, index: int) -> Iterator[Any]:
-        place, self._resumed, reader = self._resumed, None, self._reader
-        if place is None:
+    def _open_pass(self, index: int) -> Iterator[Any]:
+        """Open a pass over the data. The first one after a resume starts at the saved position."""
+        reader = self._loader
+        saved, self._resumed = self._resumed, None
+        if saved is None:
             return reader.open(index)
-        if place.reader is None:
-            if place.replaced and not place.drawn:  # The saved run opened this data after its checkpoint.
-                self._restore()
-            return reader.open(index, place.drawn, place.skipped_rows)
+        if saved.reader is None:
+            if saved.replaced and not saved.drawn:  # The saved run opened this data after its checkpoint.
+                self._restore_rng_once()
+            return reader.open(index, saved.drawn, saved.skipped_rows)
         if reader.index is None:
-            reader.load(place.reader)
-        self._restore()
+            reader.load(saved.reader)
+        self._restore_rng_once()
         if compat.skips_in_own_way(self._trainer):
-            return reader.open(index, place.reader["passes"][-1]["drawn"])
+            return reader.open(index, saved.reader["passes"][-1]["drawn"])
         return reader.resume()
 
     def _cycle(self) -> Iterator[Any]:
-        """Pass after pass over the data, from where the saved run was."""
-        reader, place = self._reader, self._resumed
+        """Chain passes over the data without end, from where the saved run was. This is for `epoch_length`."""
+        reader, saved = self._loader, self._resumed
         first = read = 0
-        if place is not None and place.reader is not None:
-            first = place.reader["passes"][-1]["index"]
-        elif place is not None:
+        if saved is not None and saved.reader is not None:
+            first = saved.reader["passes"][-1]["index"]
+        elif saved is not None:
             sized = has_length(reader.dataloader)
-            first, skip = divmod(place.drawn, len(reader.dataloader) or 1) if sized else (0, place.drawn)
+            first, skip = divmod(saved.drawn, len(reader.dataloader) or 1) if sized else (0, saved.drawn)
             # The last batch skipped is really read: starting a pass draws a seed, which the saved run had drawn.
             read = min(skip, 1) if sized else skip
-            self._resumed = replace(place, drawn=skip - read)
+            self._resumed = replace(saved, drawn=skip - read)
 
         def passes() -> Iterator[Any]:
             for index in itertools.count(first):
                 compat.set_epoch(reader.dataloader, index)
                 empty = self._resumed is None
-                for batch in self._first_pass(index):
+                for batch in self._open_pass(index):
                     empty = False
                     yield batch
                 if empty:
@@ -279,24 +296,26 @@ class WindowIterator:
         return batches
 
     def track(self, windows: Iterable[Window]) -> Iterator[Window]:
-        """Pass on an epoch's windows. A user's own may end sooner on one process, and then they end there for all."""
+        """Yield an epoch's windows, and count them. If an override's end early on one process, they end for all."""
         may_differ = bool(self._trainer._loop_overrides("run_epoch", "windows"))
         for window in () if self._over or self._run_finished else windows:
             _require_window(window, "windows() must yield")
             if may_differ and self._ranks.any(False):
                 return
-            if not self._draws_itself and window is not self._last_tracked:
+            if not self._default_windows and window is not self._last_tracked:
                 self._run.position += len(window.batches)
                 self._resumed = None
-            self._last_tracked, self._has_source, self._is_empty = window, True, False
-            self._restore()  # Inside an epoch, the saved state dates from after the sampler drew its seed.
+            self._last_tracked = window
+            self._has_source = True
+            self._is_empty = False
+            self._restore_rng_once()  # Inside an epoch, the saved state dates from after the sampler drew its seed.
             yield window
             self._last_tracked = None
         if may_differ:
             self._ranks.any(True)
 
     def check_source(self, window: Window) -> None:
-        """At the start of a step. The run's first must have its window from `next_window` or `track`."""
+        """Check a step's window. The run's first must have come from `next_window` or `track`."""
         _require_window(window, "run_step() must be given")
         if self.checks_source and not self._has_source:
             raise RuntimeError(
@@ -305,10 +324,10 @@ class WindowIterator:
                 "for window in self.track_windows(run, your_windows)."
             )
         self.checks_source = self._is_empty = False
-        self._restore()
+        self._restore_rng_once()
 
     def recount(self, window: Window, changed_in: Sequence[str] = ()) -> None:
-        """Count the labels of a window that one of these phases may have changed. A count that it set itself stands."""
+        """Count a window's labels again if a phase in `changed_in` is overridden. A count set by that phase is kept."""
         # This goes by the class and not by the data, because counting may involve every process.
         if changed_in and not self._trainer._loop_overrides(*changed_in):
             return
@@ -316,7 +335,7 @@ class WindowIterator:
             compat.recount(self._trainer, window)
             self._last_count = window.num_items
 
-    def _restore(self) -> None:
+    def _restore_rng_once(self) -> None:
         restore, self.restore_rng = self.restore_rng, None
         if restore is not None:
             restore()

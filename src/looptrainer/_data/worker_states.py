@@ -1,4 +1,4 @@
-"""The position of a stream that is read by workers, each of which has a copy of its own."""
+"""Collects a stream's position from the dataloader's workers, each of which reads its own copy of the stream."""
 
 from __future__ import annotations
 
@@ -12,27 +12,29 @@ from looptrainer._utils import codec
 
 
 class WorkerStateSender:
-    """In a worker: report the stream's state after each batch."""
+    """Runs in a worker, and reports the stream's state after each batch."""
 
     def __init__(self, channel: Any, source: Any) -> None:
         self._channel, self._source, self._batches = channel, source, 0
 
     def send(self, worker: int) -> None:
-        self._channel.cancel_join_thread()  # a worker must be able to exit with reports unread
+        self._channel.cancel_join_thread()  # A worker must be able to exit with reports unread.
         self._batches += 1
         state = self._source.state_dict()
         if codec.can_encode(state):
-            self._channel.put(pickle.dumps((worker, self._batches, state)))  # as bytes, which outlive the worker
+            # Bytes outlive the worker, which a tensor in shared memory would not.
+            self._channel.put(pickle.dumps((worker, self._batches, state)))
 
 
 class WorkerStateQueue:
-    """Workers take turns, so the states after their nth batches are a position of the whole pass.
+    """Runs in the training process, and combines the workers' reports into positions of the pass.
 
-    A position is a dict: `states` for the workers, and the number of `batches` that each had made.
+    Workers take turns, so their states after each one's nth batch describe one point in the pass. A position is a
+    dict of the workers' `states` and the number of `batches` that each had made.
     """
 
     def __init__(self, dataloader: Any, unit: int, head: int, start: dict[str, Any] | None) -> None:
-        """`unit` of the workers' batches make one of the pass. Each first makes `head` that are no part of it."""
+        """`unit` worker batches make one batch of the pass. Each worker's first `head` batches are not counted."""
         workers = dataloader.num_workers
         self.channel = (dataloader.multiprocessing_context or multiprocessing).Queue()
         self._unit, self._head = unit, head
@@ -41,10 +43,11 @@ class WorkerStateQueue:
         self._waiting: list[list[Any]] = [[] for _ in range(workers)]
 
     def positions(self, drawn: int) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Those that have become known, each with the batch that it is the start of."""
+        """Yield each newly known position, with the index of the batch that starts there."""
         while True:
             try:
-                worker, count, state = pickle.loads(self.channel.get_nowait())  # from our own worker
+                # Only our own workers write to this queue.
+                worker, count, state = pickle.loads(self.channel.get_nowait())
             except queue.Empty:
                 break
             if count > self._head:

@@ -1,4 +1,4 @@
-"""What the loop adds to a dataloader's worker processes."""
+"""Hooks in a dataloader's workers, which detect random draws, report a stream's state and ignore signals."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Workers:
-    """Learns whether workers draw random numbers. Only then does a resume have to load every row again."""
+    """Detects whether workers draw random numbers. Only then does a resume have to load every row again."""
 
     def __init__(self) -> None:
         self._drew = torch.zeros((), dtype=torch.bool, device="cpu").share_memory_()
@@ -38,15 +38,15 @@ class Workers:
 
     @contextmanager
     def starting(self, dataloader: Any, sender: WorkerStateSender | None) -> Iterator[None]:
-        """Workers take copies of these two functions when they start."""
-        inside = _InWorker(dataloader.worker_init_fn, dataloader.collate_fn, self._drew, sender)
-        start = partial(_start_shielded, os.getpid(), inside.start)
-        with compat.workers_started_with(dataloader, start, inside.collate):
+        """Install the hooks in the workers that start inside this block."""
+        hooks = _InWorker(dataloader.worker_init_fn, dataloader.collate_fn, self._drew, sender)
+        start = partial(_start_shielded, os.getpid(), hooks.start)
+        with compat.workers_started_with(dataloader, start, hooks.collate):
             yield
 
 
 def shielded(trainer: LoopTrainer, dataloader: Any) -> AbstractContextManager[None]:
-    """For an evaluation during training, whose workers have to outlive a signal too."""
+    """Make an evaluation's workers ignore signals during training, as the training data's workers do."""
     parts = loader_parts(trainer, dataloader) if trainer.is_in_train else None
     if parts is None or not parts.workers:
         return nullcontext()
@@ -54,6 +54,8 @@ def shielded(trainer: LoopTrainer, dataloader: Any) -> AbstractContextManager[No
 
 
 class _InWorker:
+    """Wraps `worker_init_fn` and `collate_fn`. Each worker gets its own copy."""
+
     def __init__(self, start: Any, collate: Any, drew: torch.Tensor, sender: WorkerStateSender | None) -> None:
         self._start, self._collate, self._drew, self._sender = start, collate, drew, sender
         self._worker = 0
@@ -80,22 +82,26 @@ class _InWorker:
         return batch
 
 
-def _start_shielded(owner: int, start: Any, worker: int) -> None:
-    _outlive_signals(owner)
+def _start_shielded(trainer_pid: int, start: Any, worker: int) -> None:
+    _ignore_outside_signals(trainer_pid)
     if start is not None:
         start(worker)
 
 
-def _outlive_signals(owner: int) -> None:
-    """A terminal or a cluster signals the whole job. A worker that died of it would fail the step being finished."""
+def _ignore_outside_signals(trainer_pid: int) -> None:
+    """Ignore signals from anyone but the training process.
+
+    A terminal or a cluster signals the whole job, and a worker that died of that would fail the step being finished.
+    """
     signal.signal(signal.SIGINT, lambda number, frame: None)
-    if sys.platform != "linux":  # elsewhere the sender can't be told, and the owner must be able to end a worker
+    # Other systems don't say who sent a signal, and the training process must be able to end a worker.
+    if sys.platform != "linux":
         return
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 
-    def obey_owner() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != owner:
+    def exit_on_trainer_signal() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != trainer_pid:
             pass
         os._exit(0)
 
-    threading.Thread(target=obey_owner, daemon=True).start()
+    threading.Thread(target=exit_on_trainer_signal, daemon=True).start()

@@ -45,7 +45,7 @@ AUGMENTED = given(CASE, train_dataset=lambda: Augmented(ROWS), data_collator=lam
 
 
 @pytest.fixture(autouse=True)
-def _no_doubt(caplog):
+def _no_mismatch_warning(caplog):
     yield
     assert not [record for record in caplog.get_records("call") if "won't match" in record.message]
 
@@ -71,8 +71,8 @@ def test_random_loading(case):
 
 def test_the_evaluation_at_the_start_of_a_resumed_run_leaves_no_trace():
     case, base = given(CASE, data_collator=OwnGenerator), looping(eval_on_start=True)
-    whole = case.but(output_dir="whole").train(base)
-    assert same_weights(resumed(case, "whole/checkpoint-2", base), whole)
+    uninterrupted = case.but(output_dir="whole").train(base)
+    assert same_weights(resumed(case, "whole/checkpoint-2", base), uninterrupted)
 
 
 @pytest.mark.parametrize("persistent", [False, pytest.param(True, marks=needs("4.36", "persistent workers"))])
@@ -131,8 +131,8 @@ def test_a_list_as_the_batch_sampler_and_a_collator_that_gives_none():
     class Tolerant(LoopTrainer):
         def get_train_dataloader(self):
             batches = [[start, start + 1] for start in range(0, 12, 2)]
-            unless_spoilt = lambda rows: None if rows[0] in (ROWS[0], ROWS[6]) else collate(rows)  # noqa: E731
-            return self.accelerator.prepare(DataLoader(ROWS, batch_sampler=batches, collate_fn=unless_spoilt))
+            collate_or_none = lambda rows: None if rows[0] in (ROWS[0], ROWS[6]) else collate(rows)  # noqa: E731
+            return self.accelerator.prepare(DataLoader(ROWS, batch_sampler=batches, collate_fn=collate_or_none))
 
         def get_batch_samples(self, batches, size, *device):
             return list(itertools.islice(batches, size)), None
@@ -149,8 +149,8 @@ def test_a_stream_s_data_is_not_taken_for_its_state():
     assert list(SamplerAttributes({"dataset": stream}).values()) == ["dataset:order"]
 
 
-def noted(row):
-    """Counts a read in a file, so that workers' are seen too."""
+def counted(row):
+    """Count a read in a file, so that the workers' reads are seen too."""
     with open("reads", "a") as file:
         file.write(".")
     return row
@@ -158,7 +158,7 @@ def noted(row):
 
 class Reading(Stream):
     def __iter__(self):
-        return map(noted, self.rows)
+        return map(counted, self.rows)
 
 
 class Stateful(Stream):
@@ -177,7 +177,7 @@ class Stateful(Stream):
         self.position, self.loaded = self.position * self.loaded, False
         for row in random.Random(self.passes).sample(self.rows, len(self.rows))[self.position :]:
             self.position += 1
-            yield noted(row)
+            yield counted(row)
         self.passes += 1
 
 
@@ -201,28 +201,28 @@ def rereads(case, base=LoopTrainer):
     """Rows that a resume from step 30 of 40 loads beyond those it trains on. A second resume is exact too."""
     case = case.but(gradient_accumulation_steps=1, max_steps=40, save_steps=5)
     with mock.patch(
-        "looptrainer._data.resumable_loader._PATIENCE", 0
-    ):  # or a busy machine would take fewer of a stream's states
-        whole = case.but(output_dir="whole").train(base)
+        "looptrainer._data.resumable_loader._COPY_INTERVAL_FACTOR", 0
+    ):  # Otherwise a busy machine would copy a stream's state less often.
+        uninterrupted = case.but(output_dir="whole").train(base)
     Path("reads").unlink()
-    assert same_weights(resumed(case, "whole/checkpoint-30", base), whole)
+    assert same_weights(resumed(case, "whole/checkpoint-30", base), uninterrupted)
     reads = len(Path("reads").read_text()) - 40
-    assert same_weights(resumed(case.but(output_dir="third"), "out/checkpoint-35", base), whole)
+    assert same_weights(resumed(case.but(output_dir="third"), "out/checkpoint-35", base), uninterrupted)
     return reads
 
 
 def test_rows_with_an_index_are_not_read_again():
     class Rows(list):
         def __getitem__(self, index):
-            return noted(super().__getitem__(index))
+            return counted(super().__getitem__(index))
 
-    assert rereads(given(CASE, train_dataset=lambda: Rows(LONG))) == 4  # the last batch, to check it
+    assert rereads(given(CASE, train_dataset=lambda: Rows(LONG))) == 4  # The last batch is read again, to check it.
 
 
 def test_rows_are_not_read_again_by_workers_that_draw_nothing():
     class Rows(list):
         def __getitem__(self, index):
-            return noted(super().__getitem__(index))
+            return counted(super().__getitem__(index))
 
     assert rereads(given(CASE, train_dataset=lambda: Rows(LONG)).but(dataloader_num_workers=2)) == 8
 
@@ -252,10 +252,10 @@ def test_workers_of_two_processes_and_a_last_batch_that_is_filled_up(dispatch):
     case = case.but(dataloader_num_workers=2, max_steps=22, accelerator_config={"dispatch_batches": dispatch})
 
     def work(rank):
-        whole = case.but(output_dir="whole").train(LoopTrainer)
+        uninterrupted = case.but(output_dir="whole").train(LoopTrainer)
         torch.distributed.barrier()
         before = len(Path("reads").read_text())
-        assert same_weights(resumed(case, "whole/checkpoint-18"), whole)
+        assert same_weights(resumed(case, "whole/checkpoint-18"), uninterrupted)
         return (len(Path("reads").read_text()) - before) / before
 
     assert max(on_two_ranks(work)) < 0.7
@@ -271,7 +271,7 @@ def test_a_replay_shows_a_progress_bar(capsys):
 
 
 def state_is_right(make):
-    """It leaves out a shuffle buffer, and some releases of datasets lose rows after `map`. Those are read again."""
+    """Whether the stream's state is complete. It omits a shuffle buffer, and on some releases rows after `map`."""
     first, second = make(), make()
     rows = iter(first)
     list(itertools.islice(rows, 50))
@@ -284,7 +284,7 @@ def test_a_stream_of_datasets(shuffled):
     datasets = pytest.importorskip("datasets", minversion="3.0")
 
     def stream():
-        rows = datasets.Dataset.from_list(LONG).to_iterable_dataset(num_shards=4).map(noted)
+        rows = datasets.Dataset.from_list(LONG).to_iterable_dataset(num_shards=4).map(counted)
         return rows.shuffle(seed=1, buffer_size=16) if shuffled else rows
 
     assert rereads(given(CASE, train_dataset=stream)) <= (8 if state_is_right(stream) else 200)
@@ -295,7 +295,7 @@ def test_a_stream_of_datasets_read_by_workers():
     datasets = pytest.importorskip("datasets", minversion="3.0")
 
     def stream():
-        return datasets.Dataset.from_list(LONG).to_iterable_dataset(4).map(noted)
+        return datasets.Dataset.from_list(LONG).to_iterable_dataset(4).map(counted)
 
     reads = rereads(given(CASE, train_dataset=stream).but(dataloader_num_workers=2))
     assert reads <= (16 if state_is_right(stream) else 200)
@@ -332,15 +332,15 @@ def test_an_epoch_cut_short():
     assert_resumes_exactly(given(AUGMENTED, callbacks=lambda: [at("on_step_end", 2, should_epoch_stop=True)]))
 
 
-def test_the_end_of_an_epoch_is_still_owed():
+def test_a_pending_epoch_end_is_fired_after_the_resume():
     options = {"eval_strategy": "epoch", "logging_strategy": "epoch", "metric_for_best_model": "loss"}
 
     class Plateau(LoopTrainer):
         def create_scheduler(self, num_training_steps, optimizer=None):
             self.lr_scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(self.optimizer, patience=0, threshold=0.9)
 
-    whole = assert_resumes_exactly(AUGMENTED.but(num_train_epochs=3, **options), Plateau)
-    assert whole.optimizer.param_groups[0]["lr"] < 0.01
+    uninterrupted = assert_resumes_exactly(AUGMENTED.but(num_train_epochs=3, **options), Plateau)
+    assert uninterrupted.optimizer.param_groups[0]["lr"] < 0.01
 
 
 def test_recorded_metrics_span_a_checkpoint():
@@ -353,7 +353,7 @@ def test_recorded_metrics_span_a_checkpoint():
 
 
 @pytest.mark.parametrize("data", [Augmented, ShuffledStream, Stateful])
-@pytest.mark.parametrize("rows", [27, 51])  # the last batch is filled up with a row from the first
+@pytest.mark.parametrize("rows", [27, 51])  # The last batch is filled up with a row from the first.
 def test_two_processes(data, rows):
     case = given(STREAMING, train_dataset=lambda: data(LONG[:rows]))
     on_two_ranks(lambda rank: assert_resumes_exactly(case, steps=[1, 2, 3, 5, 9]).state.global_step)
@@ -369,7 +369,7 @@ def test_two_processes_with_accelerate_s_own_name_for_the_cpu():
 
 
 def test_the_same_trainer_can_resume():
-    whole = AUGMENTED.but(output_dir="whole").train(LoopTrainer)
+    uninterrupted = AUGMENTED.but(output_dir="whole").train(LoopTrainer)
 
     def twice(trainer):
         stop = at("on_step_end", 5, should_training_stop=True)
@@ -378,7 +378,7 @@ def test_the_same_trainer_can_resume():
         trainer.train("out/checkpoint-3")
 
     trainer = AUGMENTED.but(drive=twice).train(LoopTrainer)
-    assert same_weights(trainer, whole)
+    assert same_weights(trainer, uninterrupted)
 
 
 # Runs that have ended
@@ -391,9 +391,9 @@ def stepping(case):
 
 @pytest.mark.parametrize("writer", [LoopTrainer, Trainer])
 def test_a_finished_run_trains_no_further(writer, caplog):
-    whole = SAVING.but(max_steps=4).train(writer)
+    uninterrupted = SAVING.but(max_steps=4).train(writer)
     case, trained = stepping(SAVING.but(max_steps=4))
-    assert same_weights(resumed(case), whole)
+    assert same_weights(resumed(case), uninterrupted)
     assert not trained
     assert "trains no further" in caplog.text
 
@@ -402,18 +402,18 @@ def patient(patience, **options):
     return given(scored(SAVING, range(1, 13)), callbacks=lambda: [EarlyStoppingCallback(patience)]).but(**options)
 
 
-@pytest.mark.parametrize("stock_restores", [False, pytest.param(True, marks=needs("4.41", "stateful callbacks"))])
-def test_patience_spans_a_resume(stock_restores):
-    options = {"restore_callback_states_from_checkpoint": True} if stock_restores else {}
+@pytest.mark.parametrize("trainer_restores", [False, pytest.param(True, marks=needs("4.41", "stateful callbacks"))])
+def test_patience_spans_a_resume(trainer_restores):
+    options = {"restore_callback_states_from_checkpoint": True} if trainer_restores else {}
     assert assert_resumes_exactly(patient(3, **options)).state.global_step == 4
 
 
 @pytest.mark.parametrize("options", [{}, {"save_total_limit": 1}, {"save_steps": 3}], ids=str)
 def test_an_early_stopped_run_trains_no_further(options):
-    whole = patient(3, **options).train(LoopTrainer)
+    uninterrupted = patient(3, **options).train(LoopTrainer)
     for _ in range(2):
         case, trained = stepping(patient(3, **options))
-        assert same_weights(resumed(case), whole)
+        assert same_weights(resumed(case), uninterrupted)
         assert not trained
 
 
@@ -424,17 +424,17 @@ def test_more_patience_goes_on(limit):
 
 
 def test_a_run_stopped_for_another_reason_goes_on():
-    whole = AUGMENTED.but(output_dir="whole").train(LoopTrainer)
+    uninterrupted = AUGMENTED.but(output_dir="whole").train(LoopTrainer)
     given(AUGMENTED, callbacks=lambda: [at("on_step_end", 3, should_training_stop=True)]).train(LoopTrainer)
-    assert same_weights(resumed(AUGMENTED), whole)
+    assert same_weights(resumed(AUGMENTED), uninterrupted)
 
 
 def test_a_window_abandoned_at_a_stop_is_trained_on_after_the_resume():
     case = CASE.but(dropout=0.0, save_strategy="epoch")
-    whole = case.but(output_dir="whole").train(LoopTrainer)
+    uninterrupted = case.but(output_dir="whole").train(LoopTrainer)
     given(case, callbacks=lambda: [at("on_substep_end", 2, should_training_stop=True)]).train(LoopTrainer)
     assert steps_saved() == [2]
-    assert same_weights(resumed(case), whole)
+    assert same_weights(resumed(case), uninterrupted)
 
 
 @needs("4.41", "stateful callbacks")
@@ -460,15 +460,15 @@ def test_each_stateful_callback_gets_its_own_state_and_a_new_one_may_join():
 FORMATS = Path(__file__).parents[2] / "formats"
 
 
-@pytest.mark.skipif(not stock.since("5.0"), reason="stock can't read the state that a later release of it wrote")
+@pytest.mark.skipif(not stock.since("5.0"), reason="Trainer can't read the state that a later release of it wrote")
 @pytest.mark.parametrize("name", sorted(path.name for path in FORMATS.glob("checkpoints-*")))
 def test_stored_checkpoints_still_resume(name):
     """Each was saved after step 4 of this run, which is inside an epoch and on the second pass over the data."""
     case, base = SAVING.but(rows=12, save_steps=4, optim="sgd", num_train_epochs=2), looping(epoch_length=5)
-    whole = case.but(output_dir="whole").train(base)
+    uninterrupted = case.but(output_dir="whole").train(base)
     shutil.copytree(FORMATS / name, "out")
     case, trained = stepping(case)
     again = resumed(case, True, base)
     assert list(trained) == [5, 6, 7, 8, 9, 10]
-    for mine, theirs in zip(again.model.parameters(), whole.model.parameters(), strict=True):
-        torch.testing.assert_close(mine, theirs)  # written with another build of torch
+    for mine, theirs in zip(again.model.parameters(), uninterrupted.model.parameters(), strict=True):
+        torch.testing.assert_close(mine, theirs)  # They were written with another build of torch.

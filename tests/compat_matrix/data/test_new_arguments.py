@@ -71,9 +71,9 @@ def test_another_batch_size_goes_on_from_the_right_row(writer, old, new, accumul
 def test_the_run_with_another_batch_size_resumes_exactly_in_its_turn():
     seen = []
     crashed(watched(seen).but(per_device_train_batch_size=3), 2)
-    whole = resumed(watched(seen).but(output_dir="whole"), "out/checkpoint-2")
+    uninterrupted = resumed(watched(seen).but(output_dir="whole"), "out/checkpoint-2")
     for step in (4, 10, 16):
-        assert same_weights(resumed(watched(seen).but(output_dir="again"), f"whole/checkpoint-{step}"), whole)
+        assert same_weights(resumed(watched(seen).but(output_dir="again"), f"whole/checkpoint-{step}"), uninterrupted)
     seen.clear()
     resumed(watched(seen).but(output_dir="again", per_device_train_batch_size=7), "whole/checkpoint-4")
     assert sum(map(len, seen)) == 100 - 2 * 3 - 2 * 4
