@@ -1,1 +1,1 @@
-"""Checkpoints: saving them whole, choosing one to resume, and what looptrainer adds to stock's files."""
+"""Checkpoints: saving them atomically, choosing one to resume, and what looptrainer adds to Trainer's files."""

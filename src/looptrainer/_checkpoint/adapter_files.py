@@ -1,4 +1,4 @@
-"""A PEFT adapter's files. They also carry the base model's changed tensors, which PEFT loads like any other."""
+"""Reads a PEFT adapter's files, and adds the base model's changed tensors, which PEFT loads like any other."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from looptrainer._utils.models import saves_adapter
 from looptrainer._utils.tensors import is_quantised_weight
 
 _PREFIX = "base_model.model."
-# It is put into the config's `auto_mapping`, the one field that PEFT keeps on the loaded model whatever it holds.
+# This key goes into the config's `auto_mapping`, the one field that PEFT keeps on loading whatever it holds.
 _CHANGED_KEY = "looptrainer_base_tensors"
 
 
@@ -33,39 +33,40 @@ def find(model: Any, folder: Path) -> dict[str, Path]:
     Only a checkpoint is searched for adapters that the model lacks. Another folder may hold checkpoints, or anything.
     """
     found = {}
-    for home in (folder, *sorted(path for path in folder.iterdir() if path.is_dir())):
-        is_ours = home == folder or home.name in model.peft_config or (folder / files.TRAINER_STATE).exists()
-        if is_ours and (path := weights_file(home)):
+    for directory in (folder, *sorted(path for path in folder.iterdir() if path.is_dir())):
+        is_ours = directory == folder or directory.name in model.peft_config or (folder / files.TRAINER_STATE).exists()
+        if is_ours and (path := weights_file(directory)):
             at_top = "default" if "default" in model.peft_config else compat.active_adapter(model)
-            found[at_top if home == folder else home.name] = path
+            found[at_top if directory == folder else directory.name] = path
     return found
 
 
 def _prefix(model: Any) -> str:
-    """transformers writes its own adapters under the names that they would have in a `PeftModel`."""
+    """The prefix that the file adds to the model's names. transformers saves its adapters as a `PeftModel` would."""
     return "" if saves_adapter(model) else _PREFIX
 
 
 def read(model: Any, adapter: str, path: Path) -> tuple[Tensors, Tensors]:
-    """The adapter's own tensors, checked against the model's; and the others, under the model's names."""
+    """Return the adapter's tensors, checked against the model, and the base model's tensors that the file holds."""
     saved = {
         name.replace("_orig_mod.", "").removeprefix(_prefix(model)): value
         for name, value in weights.read_file(path).items()
     }
     expected, state = compat.adapter_state(model, adapter), model.state_dict()
-    own = {name: saved.pop(name) for name in expected if name in saved}
-    misshapen = [name for name in own if own[name].shape != expected[name].shape]
-    if error := weights.misfit_error(path, missing=expected.keys() - own.keys(), misshapen=misshapen):
+    adapter_tensors = {name: saved.pop(name) for name in expected if name in saved}
+    misshapen = [name for name in adapter_tensors if adapter_tensors[name].shape != expected[name].shape]
+    if error := weights.mismatch_error(path, missing=expected.keys() - adapter_tensors.keys(), misshapen=misshapen):
         raise error
     if saved.keys() - state.keys():
         # With the embeddings PEFT saves second copies of an adapter's tensors, under names that it never loads.
         copies = compat.adapter_state(model, adapter, with_embeddings=True).keys() - state.keys()
         saved = {name: value for name, value in saved.items() if name not in copies}
     # PEFT counts trained biases as the adapter's, under the names that the model has for them.
-    return own, saved | {name: value for name, value in own.items() if name in state}
+    return adapter_tensors, saved | {name: value for name, value in adapter_tensors.items() if name in state}
 
 
 def require_storable(model: Any, changed: Mapping[str, torch.Tensor]) -> None:
+    """Raise if a changed tensor of the base model can't be put into an adapter's file."""
     merged = compat.merged_layers(model)
     if name := next((name for name in changed if name.startswith(merged)), None):
         raise RuntimeError(f"{name} has changed in training and has the adapter merged into it. Unmerge it to save.")
@@ -78,15 +79,16 @@ def require_storable(model: Any, changed: Mapping[str, torch.Tensor]) -> None:
 
 
 def add_base_tensors(model: Any, folder: Path, changed: Mapping[str, torch.Tensor]) -> None:
-    """Make the adapters in `folder` fit the base model that training began with."""
+    """Add the `changed` tensors to each adapter in `folder`, so that it loads onto the original base model."""
     for path in (path for name, path in find(model, folder).items() if name in model.peft_config):
         _list_in_config(path.with_name("adapter_config.json"), changed)
         saved = weights.read_file(path)
         present = {weights.storage_identity(each) for name, each in changed.items() if _prefix(model) + name in saved}
-        lacking = {weights.storage_identity(each): (name, each) for name, each in reversed(list(changed.items()))}
+        # Tied tensors are written once, under their first name.
+        distinct = {weights.storage_identity(each): (name, each) for name, each in reversed(list(changed.items()))}
         new = {
             _prefix(model) + name: tensor.detach().to("cpu", copy=True).contiguous()
-            for identity, (name, tensor) in lacking.items()
+            for identity, (name, tensor) in distinct.items()
             if identity not in present
         }
         if new:
@@ -106,6 +108,6 @@ def _list_in_config(path: Path, changed: Mapping[str, torch.Tensor]) -> None:
 
 
 def loaded_base_tensors(model: Any) -> list[str]:
-    """The base model's tensors that came from the file of an adapter which an earlier run saved."""
+    """The names of the base model's tensors that were loaded from an adapter which an earlier run saved."""
     configs = model.peft_config.values() if has_adapter(model) else ()
     return [name for config in configs for name in (config.auto_mapping or {}).get(_CHANGED_KEY, ())]

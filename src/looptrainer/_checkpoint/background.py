@@ -1,4 +1,4 @@
-"""Copies of the weights and the optimizer's state, for a thread to write while training goes on."""
+"""Copies the weights and the optimizer's state, for a thread to write while training goes on."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from looptrainer._utils.modules import leaves
 
 
 def in_a_thread(work: Callable[[], None]) -> Future[None]:
-    """Not by an executor, which takes no work once the main thread has ended."""
+    """Run `work` in a new thread. An executor won't do, as it takes no work once the main thread has ended."""
     future: Future[None] = Future()
 
     def run() -> None:
@@ -36,12 +36,13 @@ def _is_plain(tensor: torch.Tensor) -> bool:
 
 
 def _tensors(state: Any) -> list[torch.Tensor] | None:
+    """The tensors in `state`, or `None` if any is of a kind that can't be copied byte for byte."""
     tensors = [leaf for leaf in leaves(state) if isinstance(leaf, torch.Tensor)]
     return tensors if all(map(_is_plain, tensors)) else None
 
 
 class StagingBuffers:
-    """One copy in main memory, used again for each save: filling new pages takes longer than copying does."""
+    """Buffers in main memory that every save reuses, because touching new pages takes longer than the copy itself."""
 
     def __init__(self) -> None:
         self._in_use: list[torch.Tensor] = []
@@ -49,7 +50,7 @@ class StagingBuffers:
         self._reserving: threading.Thread | None = None
 
     def reserve(self, states: Any) -> None:
-        """Have a thread fill the pages for copies of `states`, so that the first save is as quick as the rest."""
+        """Allocate the buffers for `states` in a thread, so that the first save is as quick as the rest."""
         storages = {(tensor.device, (s := tensor.untyped_storage()).data_ptr()): s for tensor in _tensors(states) or ()}
         sizes = [storage.nbytes() for storage in storages.values()]
 
@@ -65,7 +66,7 @@ class StagingBuffers:
             self._reserving.join()
 
     def recycle(self) -> None:
-        """The last copy has been written."""
+        """Make the buffers available again, once the last copy has been written."""
         self.await_reserve()
         self._spare.clear()
         while self._in_use:
@@ -73,7 +74,7 @@ class StagingBuffers:
             self._spare[len(buffer)].append(buffer)
 
     def take(self, state: Any) -> Any:
-        """A copy in which tied weights are still tied, or `None` if `state` has tensors of a special kind."""
+        """Copy `state` into the buffers, keeping tied weights tied. Return `None` if it has special tensors."""
         if (tensors := _tensors(state)) is None:
             return None
         self.await_reserve()

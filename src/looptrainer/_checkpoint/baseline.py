@@ -1,4 +1,4 @@
-"""The model as it was before training, as far as saving and loading need to know it.
+"""Tracks which of a model's tensors have changed since training began.
 
 An adapter's checkpoint leaves out the base model, and `save_trainable_only` the frozen weights. That is only right
 for tensors that are still what a newly built model has, so their checksums are taken before the first update.
@@ -36,7 +36,7 @@ def _parameters_and_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 class Baseline:
-    """Of one model. Names are those of its `state_dict`.
+    """The checksums of one model's tensors before training. Names are those of its `state_dict`.
 
     Attributes:
         skips_frozen: Checkpoints leave out frozen weights, although the model has no adapter.
@@ -62,28 +62,31 @@ class Baseline:
 
     @classmethod
     def take(cls, trainer: LoopTrainer) -> Baseline:
-        """Before a checkpoint is loaded or an update is made. What is known of the model already stands."""
+        """Record the model before a checkpoint is loaded or an update is made. Earlier records of it are kept."""
         model = uncompiled(trainer.model)
         baseline = cls.find(model) or cls(model)
         baseline.attach(model)
         baseline.skips_frozen = trainer.loop_options.save_trainable_only and not has_adapter(model)
         baseline._ignores_frozen = compat.rounds_base_weights(trainer)
         if compat.shards_weights(trainer) and baseline._shards is None:
-            # These are views, so they stay this process's shards while the whole weights come and go.
+            # These are views, so they stay this process's shards while the full weights are gathered and freed.
             frozen = {name: each for name, each in model.named_parameters() if not each.requires_grad}
             baseline._shards = {name: local_shard(each) for name, each in frozen.items()}
-        new = {name: each for name, each in baseline._omissible(model).items() if not baseline._knows(name)}
+        new = {name: each for name, each in baseline._omissible(model).items() if not baseline._is_recorded(name)}
         baseline._always_trained |= {_key(name) for name, each in new.items() if _is_trained(name, each)}
         baseline._changed |= baseline._always_trained | set(map(_key, adapter_files.loaded_base_tensors(model)))
-        baseline._note(new)
+        baseline._record_checksums(new)
         return baseline
 
     @contextmanager
     def around_set_up(self, model: torch.nn.Module) -> Iterator[None]:
-        """DDP gives every process the first one's weights, and DeepSpeed casts them. A new run does that too."""
+        """Don't count what Trainer's set-up does to the weights as a change, since a new run would do it too.
+
+        DDP gives every process the first one's weights, and DeepSpeed casts them.
+        """
         changed = self.changed(model)
         yield
-        self._note({name: each for name, each in self._omissible(model).items() if name not in changed})
+        self._record_checksums({name: each for name, each in self._omissible(model).items() if name not in changed})
         self._originals = {key: each for key, each in self._originals.items() if key in self._changed}
 
     # Tensors that have changed
@@ -101,18 +104,18 @@ class Baseline:
         state = model.state_dict(keep_vars=True) if names else {}
         return {name: state[name] for name in names if torch.is_tensor(state.get(name))}
 
-    def _knows(self, name: str) -> bool:
+    def _is_recorded(self, name: str) -> bool:
         return _key(name) in self._checksums
 
-    def _note(self, found: Mapping[str, torch.Tensor]) -> None:
+    def _record_checksums(self, found: Mapping[str, torch.Tensor]) -> None:
         sums = tensors.checksums(found)
         self._checksums |= {_key(name): (tensor.dtype, sums.get(name)) for name, tensor in found.items()}
 
     def moved(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
-        """Those that the weights' file may lack, and that differ now from what they were."""
+        """The tensors that the weights' file may lack and that differ from their recorded checksums now."""
         omissible = self._omissible(model)
         # A cast is no training, and the next model is cast again by whatever cast this one.
-        self._note({name: each for name, each in omissible.items() if self._was_cast(name, each)})
+        self._record_checksums({name: each for name, each in omissible.items() if self._was_cast(name, each)})
         merged = compat.merged_layers(model)
         watched = {
             name: tensor
@@ -124,7 +127,7 @@ class Baseline:
         return {name: each for name, each in watched.items() if before.get(_key(name)) != (each.dtype, sums.get(name))}
 
     def changed(self, model: torch.nn.Module) -> dict[str, torch.Tensor]:
-        """Those that the weights' file may lack, and that are trained or have ever been seen to differ."""
+        """The tensors that the weights' file may lack and that are trained or have ever been seen to differ."""
         omissible = self._omissible(model)
         self._changed |= {_key(name) for name, each in omissible.items() if _is_trained(name, each)}
         self._changed |= set(map(_key, self.moved(model)))
@@ -137,17 +140,17 @@ class Baseline:
         return self._shards or {}
 
     def _was_cast(self, name: str, tensor: torch.Tensor) -> bool:
-        return self._knows(name) and self._checksums[_key(name)][0] != tensor.dtype
+        return self._is_recorded(name) and self._checksums[_key(name)][0] != tensor.dtype
 
     def unchanged_parameters(self, model: torch.nn.Module, changed: Collection[str]) -> dict[str, torch.Tensor]:
-        """What a file of trained weights leaves out, given what `changed` has just returned."""
+        """The parameters that a file of trained weights leaves out, given the result of `changed`."""
         omissible = self._omissible(model).items()
         return {name: each for name, each in omissible if name not in changed and isinstance(each, torch.nn.Parameter)}
 
     # Going back to an earlier checkpoint
 
     def keep_originals(self, model: torch.nn.Module, parameters: bool, processes: int) -> None:
-        """Copy unchanged buffers, and `parameters` too, to main memory if they fit, in case that they change.
+        """Copy unchanged buffers, and `parameters` too, to main memory if they fit, in case they change.
 
         The best checkpoint may be from before that, and then only this copy has their values.
         """
@@ -174,7 +177,10 @@ class Baseline:
     # Tensors that are not finite
 
     def first_not_finite(self, model: torch.nn.Module) -> str | None:
-        """A mask may hold -inf from the start, a buffer may hold inf as a bound. One that isn't saved is ignored."""
+        """The name of the first tensor that has become NaN or inf, if any.
+
+        A mask may hold -inf from the start, and a buffer may hold inf as a bound. A buffer that isn't saved is ignored.
+        """
         parameters = dict(model.named_parameters())
         for name, kind in tensors.not_finite(_parameters_and_buffers(model)).items():
             is_new = kind != self._not_finite.get(name)
@@ -184,7 +190,7 @@ class Baseline:
 
 
 def _key(name: str) -> str:
-    """A weight stays the same one when an adapter is put round its layer."""
+    """A name for the weight that stays the same when an adapter wraps its layer."""
     return name.replace(".base_layer.", ".")
 
 

@@ -1,4 +1,4 @@
-"""The checkpoints that a run has saved, those before a resume included, and which of them is the best."""
+"""Tracks the checkpoints that a run has saved, also before a resume, and which of them is the best."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 
 class BestCheckpointTracker:
-    """Stock's `best_metric` and `best_global_step` go by all evaluations; `best_model_checkpoint` by those saved.
+    """Keeps `best_model_checkpoint` on the best of the checkpoints that were saved.
+
+    Trainer's `best_metric` and `best_global_step` go by all evaluations, saved or not.
 
     Attributes:
         runs: The run's number in each folder that it has saved to.
@@ -32,7 +34,7 @@ class BestCheckpointTracker:
         self.scores: dict[int, float] = {}
 
     def inherit(self, trainer: LoopTrainer, checkpoint: str, scores: Mapping[str, Mapping[int, float]]) -> None:
-        """Take over from the run that saved `checkpoint`, wherever its folder is now."""
+        """Take over the checkpoints and scores of the run that saved `checkpoint`, even if its folder has moved."""
         path, state = Path(checkpoint), trainer.state
         entries = catalog.in_order(path.parent)
         last = next((entry for entry in entries if entry.path.name == path.name), None)
@@ -60,10 +62,10 @@ class BestCheckpointTracker:
 
     @staticmethod
     def decides(trainer: LoopTrainer) -> bool:
-        """Whether there is a best checkpoint to name. Users' code may have named a folder of its own."""
+        """Whether this tracker sets `best_model_checkpoint`. It doesn't if the user's code has named another folder."""
         named = trainer.state.best_model_checkpoint
-        own_folder = named is not None and catalog.step_of(named) is None and os.path.isdir(named)
-        return best_metric_name(trainer) is not None and not own_folder
+        users_folder = named is not None and catalog.step_of(named) is None and os.path.isdir(named)
+        return best_metric_name(trainer) is not None and not users_folder
 
     def name_best(self, trainer: LoopTrainer, saving: int | None = None) -> None:
         """Set `best_model_checkpoint`. The checkpoint for step `saving` is not in its place yet."""
@@ -82,13 +84,13 @@ class BestCheckpointTracker:
                     metrics[name] = score
 
     def last_good(self) -> str:
-        """A sentence for an error's message."""
+        """A sentence for an error message, which names the newest complete checkpoint."""
         newest_first = (self.saved[step] for step in sorted(self.saved, reverse=True))
         path = next((path for path in newest_first if catalog.is_checkpoint(path)), None)
         return f"The last good checkpoint is {path}." if path else "This run has no checkpoint yet."
 
-    def best_whole(self, trainer: LoopTrainer) -> str | None:
-        """The best checkpoint that can be loaded."""
+    def best_loadable(self, trainer: LoopTrainer) -> str | None:
+        """The best checkpoint whose weights can be loaded."""
         for path in self._ranked(trainer, self.saved):
             fault = validation.fault_in_weights(Path(path)) if catalog.is_checkpoint(path) else "it is gone"
             if fault is None:
@@ -98,11 +100,12 @@ class BestCheckpointTracker:
         return None
 
     def _ranked(self, trainer: LoopTrainer, paths: Mapping[int, str]) -> list[str]:
+        """The paths that have a score, best first. One that a subclass has chosen comes before all others."""
         sign = -1 if trainer.args.greater_is_better else 1
         steps = [step for step in paths if not math.isnan(self.scores.get(step, math.nan))]
         steps.sort(key=lambda step: (sign * self.scores[step], step))
-        favourite = compat.subclass_best(trainer)
-        chosen = [path for step, path in paths.items() if favourite and step == catalog.step_of(favourite)]
+        subclass_choice = compat.subclass_best(trainer)
+        chosen = [path for step, path in paths.items() if subclass_choice and step == catalog.step_of(subclass_choice)]
         return [*chosen, *(paths[step] for step in steps)]
 
 

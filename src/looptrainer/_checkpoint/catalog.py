@@ -25,25 +25,28 @@ def step_of(path: str | Path) -> int | None:
 
 @dataclass(eq=False)
 class Entry:
+    """One `checkpoint-N` folder. It has no manifest if Trainer wrote it, or if the manifest is lost."""
+
     path: Path
     step: int
     manifest: Manifest | None
 
     @cached_property
     def unfinished(self) -> bool:
-        """Its save was cut off, so it says nothing about which run saved last."""
+        """Whether its save was interrupted. Such a checkpoint says nothing about which run saved last."""
         if self.manifest is not None:
             return self.manifest.files is None
         return not (self.path / TRAINER_STATE).exists() or (self.path / files.INCOMPLETE_MARKER).exists()
 
     @cached_property
     def checksum(self) -> int | None:
-        """What tells it from another checkpoint that is saved under the same name."""
+        """A checksum of its trainer state, which tells it from another checkpoint saved under the same name."""
         state = self.path / TRAINER_STATE
         return manifest.sampled_checksum(state)[1] if state.is_file() else None
 
     @cached_property
     def _log(self) -> str | None:
+        """The log history as JSON without the closing bracket, so that an earlier log is a prefix of a later one."""
         state = manifest.read_json(self.path / TRAINER_STATE)
         return json.dumps(state.get("log_history", []))[:-1] if isinstance(state, dict) else None
 
@@ -59,8 +62,8 @@ class Entry:
             return self.manifest.run == other.manifest.run
         return self._log is None or other._log is None or self._log.startswith(other._log)
 
-    def was_there_for(self, later: Entry) -> bool:
-        """For a checkpoint that has no manifest, and a `later` that has one."""
+    def existed_before(self, later: Entry) -> bool:
+        """Whether this checkpoint, which has no manifest, existed when `later`, which has one, was saved."""
         earlier, name = later.manifest.earlier if later.manifest else {}, self.path.name
         if name in earlier:
             return earlier[name] == self.checksum or self._log is None
@@ -68,7 +71,7 @@ class Entry:
 
 
 def scan(folder: Path) -> list[Entry]:
-    """In no particular order. A folder in which only the user's own files are left is no checkpoint."""
+    """The folder's checkpoints, in no particular order. One with only the user's files left in it doesn't count."""
     paths = [path for path in folder.glob("checkpoint-*") if path.is_dir()]
     entries = [Entry(path, step, manifest.read(path)) for path in paths if (step := step_of(path)) is not None]
     return [entry for entry in entries if entry.manifest or not entry.unfinished or not is_users_folder(entry.path)]
@@ -77,11 +80,11 @@ def scan(folder: Path) -> list[Entry]:
 def is_users_folder(path: Path) -> bool:
     """Whether it has files, but none that only a trainer writes. Users put weights and configs there themselves."""
     names = disk.files_in(path)
-    return bool(names) and not any(files.is_trainers_own(name) for name in names)
+    return bool(names) and not any(files.is_written_only_by_trainer(name) for name in names)
 
 
 def is_checkpoint(path: str | Path) -> bool:
-    """Whether it is there and its save has finished, as far as a quick look can tell."""
+    """Whether the folder exists and its save has finished. No checksum is verified."""
     folder = Path(path)
     if (found := manifest.read(folder)) is not None:
         return found.files is not None
@@ -89,7 +92,7 @@ def is_checkpoint(path: str | Path) -> bool:
 
 
 def last_step(folder: Path) -> int | None:
-    """That of the checkpoint that was saved last, if any save has finished."""
+    """The step of the checkpoint that was saved last, if any save has finished."""
     return next((entry.step for entry in ancestry(in_order(folder))), None)
 
 
@@ -98,20 +101,20 @@ def has_checkpoint(folder: Path) -> bool:
 
 
 def in_order(folder: Path) -> list[Entry]:
-    """From the first saved to the last; unfinished ones come before all others."""
+    """The folder's checkpoints, from the first saved to the last. Unfinished ones come before all others."""
     entries = scan(folder)
-    ours = [(entry.manifest.order, entry) for entry in entries if entry.manifest and not entry.unfinished]
-    others = [entry for entry in entries if entry.manifest is None and not entry.unfinished]
+    with_manifest = [(entry.manifest.order, entry) for entry in entries if entry.manifest and not entry.unfinished]
+    without_manifest = [entry for entry in entries if entry.manifest is None and not entry.unfinished]
 
     def rank(entry: Entry) -> tuple[float, float, int]:
         if entry.unfinished:
             return -1, 0, entry.step
         if entry.manifest is not None:
             return entry.manifest.order, 0, entry.step
-        before = min((order for order, later in ours if entry.was_there_for(later)), default=math.inf)
+        before = min((order for order, later in with_manifest if entry.existed_before(later)), default=math.inf)
         # Copying a folder scrambles the times, so none counts as older than its own run's earlier ones.
-        own_run = [other for other in others if other is entry or entry.follows(other)]
-        return before - 0.5, max((other.path / TRAINER_STATE).stat().st_mtime for other in own_run), entry.step
+        same_run = [other for other in without_manifest if other is entry or entry.follows(other)]
+        return before - 0.5, max((other.path / TRAINER_STATE).stat().st_mtime for other in same_run), entry.step
 
     return sorted(entries, key=rank)
 

@@ -6,8 +6,8 @@ import re
 
 MANIFEST = "looptrainer_manifest.json"
 TRAINER_STATE = "trainer_state.json"
-INCOMPLETE_MARKER = "checkpoint-is-incomplete.txt"  # Trainer writes it under enable_jit_checkpoint
-# Trainer looks for a whole model's weights under these names, in this order.
+INCOMPLETE_MARKER = "checkpoint-is-incomplete.txt"  # Trainer writes it under `enable_jit_checkpoint`.
+# Trainer looks for a full model's weights under these names, in this order.
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin", "model.safetensors.index.json", "pytorch_model.bin.index.json")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
@@ -30,7 +30,7 @@ _NOT_READ_ON_RESUME = re.compile(
 
 
 def is_model(name: str) -> bool:
-    """Whether it is a whole model's weights, one of their shards, or the shards' index."""
+    """Whether it is a full model's weights, one of their shards, or the shards' index."""
     return bool(_MODEL.fullmatch(name))
 
 
@@ -52,7 +52,8 @@ def is_training_state(name: str) -> bool:
     return progress or is_weights(name) or is_optimizer(name) or is_our_state(name)
 
 
-def is_trainers_own(name: str) -> bool:
+def is_written_only_by_trainer(name: str) -> bool:
+    """Whether only a trainer writes such a file. Users save weights and configs themselves too."""
     return name == "training_args.bin" or (is_training_state(name) and not is_weights(name))
 
 

@@ -1,4 +1,4 @@
-"""Changes to a run folder, ordered so that a kill between any two leaves the last good checkpoint whole.
+"""Makes every change to a run folder, in an order such that a kill at any point leaves the last checkpoint intact.
 
 Work in progress is kept in `_looptrainer/`, a name that Trainer's upload to the Hub leaves out:
 
@@ -40,12 +40,12 @@ def _written_by_a_run(checkpoint: Path) -> set[str]:
         return names
     # Shards that the user made in place of our weights are that checkpoint's weights too.
     resharded = any(files.is_model(name) and name not in names for name in found.files)
-    own = {MANIFEST, f".{MANIFEST}.partial", *found.files, *found.added}
-    return {name for name in names if name in own or (resharded and files.is_model(name))}
+    listed = {MANIFEST, f".{MANIFEST}.partial", *found.files, *found.added}
+    return {name for name in names if name in listed or (resharded and files.is_model(name))}
 
 
 class RunFolder:
-    """Only the process that holds the folder's lock may change it.
+    """A folder of checkpoints. Only the process that holds its lock may change it.
 
     Attributes:
         can_rename: False once the file system has refused to rename a folder.
@@ -59,13 +59,13 @@ class RunFolder:
 
     @cached_property
     def _entries(self) -> dict[str, Entry]:
-        """In the order of saving. They are read once, so that a save costs the same however many are kept."""
+        """The checkpoints in the order of saving. They are read once, so that keeping many doesn't slow a save."""
         return {entry.path.name: entry for entry in catalog.in_order(self.path)}
 
     # Saving a checkpoint: begin, publish, commit
 
     def begin(self, name: str, run: int | None) -> Manifest:
-        """Make room for a checkpoint, and give it its place in the order of saving."""
+        """Prepare to save a checkpoint, and return its pending manifest, which has its place in the order of saving."""
         self.recover()
         entries = self._entries.values()
         order = max((entry.manifest.order for entry in entries if entry.manifest), default=0) + 1
@@ -79,6 +79,7 @@ class RunFolder:
         return pending
 
     def _set_aside(self, name: str, pending: Manifest) -> None:
+        """Move an earlier checkpoint of the same name to `old/`, from where a failed save can restore it."""
         self._old.mkdir()
         if not self._rename(self.path / name, self._old / name):
             (self._old / "invalid").touch()
@@ -88,7 +89,7 @@ class RunFolder:
             shutil.rmtree(self.path / name)
 
     def mark_pending(self, name: str, pending: Manifest) -> None:
-        """Until `commit`, the checkpoint in place doesn't count."""
+        """Mark the checkpoint in the run folder as incomplete, until `commit`."""
         if not self.is_pending(name):
             pending.write(self._marker(name))
             disk.sync(self.path)
@@ -96,14 +97,18 @@ class RunFolder:
     def is_pending(self, name: str) -> bool:
         return self._marker(name).exists()
 
-    def occupy(self, name: str, pending: Manifest) -> None:
-        """For writing in place. Into an empty folder, transformers 4.36 to 4.38 would rename one of their own."""
+    def create_in_place(self, name: str, pending: Manifest) -> None:
+        """Create the checkpoint's folder, for a save that is not staged.
+
+        The pending manifest goes in at once, because transformers 4.36 to 4.38 would stage and rename a folder of their
+        own if this one were empty.
+        """
         self.mark_pending(name, pending)
         (self.path / name).mkdir(exist_ok=True)
         pending.write(self.path / name / MANIFEST)
 
     def publish(self, name: str, pending: Manifest, complete: bool) -> None:
-        """Put the checkpoint in its place; if `complete`, synced and with its manifest."""
+        """Move the staged checkpoint to its final path. If it is `complete`, also sync it and write its manifest."""
         staged, final = self.staging / name, self.path / name
         needs_manifest = complete
         if staged.is_dir() and not final.exists():
@@ -129,7 +134,7 @@ class RunFolder:
         listing.write(folder / MANIFEST)
 
     def commit(self, name: str) -> list[str]:
-        """From now on it counts. Returns the user's files that it has taken over from the one that it replaces."""
+        """Mark the checkpoint as complete. Return the user's files that it took over from the one that it replaces."""
         final, old = self.path / name, self._old / name
         disk.sync(self.path)
         self._unmark(name)
@@ -141,8 +146,13 @@ class RunFolder:
         return kept
 
     def _finish_replacing(self, old: Path) -> list[str]:
-        """Trainer saves over a folder, so what a resume doesn't read stays. Returns those files that no run wrote."""
-        final, written, kept = self.path / old.name, _written_by_a_run(old), []
+        """Move the replaced checkpoint's other files into the new one, and return those that are the user's.
+
+        Trainer would have saved over the folder, so every file that a resume doesn't read is kept.
+        """
+        final = self.path / old.name
+        written = _written_by_a_run(old)
+        kept = []
         for name in disk.files_in(old):
             if not (name in written and files.is_training_state(name)) and not os.path.lexists(final / name):
                 (final / name).parent.mkdir(parents=True, exist_ok=True)
@@ -175,6 +185,7 @@ class RunFolder:
         return sorted(cut_off)
 
     def _put_back(self, old: Path) -> None:
+        """Restore a checkpoint that `_set_aside` moved."""
         final = self.path / old.name
         self._discard(final)
         self._unmark(old.name)
@@ -195,40 +206,43 @@ class RunFolder:
             surplus = len(self._entries) - limit
         kept = {Path(path).resolve() for path in keep}
         for entry in list(self._entries.values()):
-            torn = entry.manifest is not None and entry.unfinished
-            if (surplus > 0 or torn) and entry.path.resolve() not in kept:
+            interrupted = entry.manifest is not None and entry.unfinished
+            if (surplus > 0 or interrupted) and entry.path.resolve() not in kept:
                 self._delete(entry.path)
                 surplus -= 1
         shutil.rmtree(self._work, ignore_errors=True)
 
     def keep_only(self, best: Path, among: Collection[str] | None) -> None:
-        for entry in list(self._entries.values()):  # The last goes last, so a resume meanwhile finds the end.
+        """Delete every checkpoint but `best`. If `among` is given, only those that it lists may be deleted."""
+        # The newest is deleted last, so that a resume after a kill here still finds the run finished.
+        for entry in list(self._entries.values()):
             listed = among is None or entry.path.name in {Path(path).name for path in among}
             if listed and entry.path.resolve() != best.resolve():
                 self._delete(entry.path)
         shutil.rmtree(self._work, ignore_errors=True)
 
     def mark_end(self, checkpoint: Path, ended: list[Any]) -> None:
-        """With no checkpoint of the run's last step, only this tells that there is nothing to resume."""
-        own = manifest.read(checkpoint) if checkpoint.parent.resolve() == self.path.resolve() else None
-        if own is not None and catalog.step_of(checkpoint) != ended[0]:
-            replace(own, ended=ended).write(checkpoint / MANIFEST)
+        """Record the run's end in a manifest. If the last step has no checkpoint, nothing else shows that it ended."""
+        found = manifest.read(checkpoint) if checkpoint.parent.resolve() == self.path.resolve() else None
+        if found is not None and catalog.step_of(checkpoint) != ended[0]:
+            replace(found, ended=ended).write(checkpoint / MANIFEST)
 
     def _delete(self, checkpoint: Path) -> None:
-        """Files that the user has put into it stay, and their folder with them."""
+        """Delete a checkpoint. Files that the user has put into it stay, and their folder with them."""
         self._entries.pop(checkpoint.name, None)
         written = _written_by_a_run(checkpoint)
         if written.issuperset(disk.files_in(checkpoint)):
             self._discard(checkpoint)
             return
-        for name in sorted(written, key=lambda name: name == MANIFEST):  # After a kill it still says what is ours.
+        # The manifest goes last, so that after a kill it still says which files are ours.
+        for name in sorted(written, key=lambda name: name == MANIFEST):
             (checkpoint / name).unlink()
         for folder in sorted({parent for name in written for parent in Path(name).parents}, reverse=True):
             with suppress(OSError):  # It has files of the user's.
                 (checkpoint / folder).rmdir()
 
     def _discard(self, path: Path) -> None:
-        """Out of sight first, so that no half-deleted checkpoint is ever found."""
+        """Delete a folder by first moving it to `trash/`, so that no half-deleted checkpoint is ever found."""
         if not path.exists():
             return
         try:

@@ -1,4 +1,4 @@
-"""One writer at a time in a folder.
+"""A lock that allows one writer at a time in a run folder.
 
 The `filelock` package won't do here. Where a mount has no locks it fails, or falls back on a file that outlives a
 killed job; and a dataloader's forked workers would inherit its lock and keep it after their parent has died.
@@ -25,7 +25,7 @@ from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.errors import UsageError
 
 FILE = "_looptrainer.lock"  # Trainer's upload to the Hub leaves out names that begin so.
-_DESCRIPTORS: dict[Path, int] = {}  # of the locks that this process holds
+_DESCRIPTORS: dict[Path, int] = {}  # These are the locks that this process holds.
 _HELD_BY_CALLER: ContextVar[Path | None] = ContextVar("looptrainer_locked_folder", default=None)
 
 
@@ -41,7 +41,7 @@ if sys.platform != "win32":
 
 
 def _identity(pid: int) -> dict[str, Any]:
-    """The start time tells a process from a later one that got its number."""
+    """Identify a process. The start time tells it from a later one that got the same pid."""
     return {"host": socket.gethostname(), "pid": pid, "started": psutil.Process(pid).create_time()}
 
 
@@ -55,7 +55,10 @@ def _is_running_here(holder: Any) -> bool:
 
 
 def _is_taken(descriptor: int, path: Path) -> bool:
-    """Takes the lock if it is free. Where there are no locks, only a holder on this machine can be seen."""
+    """Try to take the lock, and return whether another process has it.
+
+    On a file system without locks, only a holder on this machine can be detected.
+    """
     if sys.platform != "win32":
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -67,7 +70,7 @@ def _is_taken(descriptor: int, path: Path) -> bool:
     return _is_running_here(manifest.read_json(path))
 
 
-def _refusal(folder: Path) -> UsageError:
+def _in_use_error(folder: Path) -> UsageError:
     holder = manifest.read_json(folder / FILE)
     who = f" (process {holder.get('pid')} on {holder.get('host')})" if isinstance(holder, dict) else ""
     return UsageError(f"Another run is using {folder}{who}. Wait for it to end, or give another output_dir.")
@@ -76,12 +79,12 @@ def _refusal(folder: Path) -> UsageError:
 def _acquire(folder: Path) -> None:
     path = folder / FILE
     if folder in _DESCRIPTORS:
-        raise _refusal(folder)
+        raise _in_use_error(folder)
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
     if _is_taken(descriptor, path):
         os.close(descriptor)
-        raise _refusal(folder)
+        raise _in_use_error(folder)
     if os.fstat(descriptor).st_nlink == 0 and not _is_same_file(descriptor, path):
         os.close(descriptor)  # Its holder has just ended, and deleted the file that we had opened.
         _acquire(folder)
@@ -105,7 +108,7 @@ def _release(folder: Path) -> None:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """For a job or a launch, whose trainer then needs no lock of its own. A save that was cut off is undone first."""
+    """Lock a folder for a job or a launch, whose trainer then needs no lock. An interrupted save is undone first."""
     folder = path.resolve()
     try:
         _acquire(folder)
@@ -121,20 +124,20 @@ def locked(path: Path) -> Iterator[None]:
 
 
 class FolderLocks:
-    """The folders that a trainer writes checkpoints to. Every process makes the same calls."""
+    """The locks on the folders that a trainer writes checkpoints to. Every process makes the same calls."""
 
     def __init__(self) -> None:
         self._writes: dict[Path, bool] = {}
         self._held: list[Path] = []
 
     def acquire(self, path: str | Path, args: Any, ranks: Collectives) -> bool:
-        """Whether this process is the folder's writer. Raises on all processes if another run has the folder."""
+        """Lock the folder, and return whether this process is its writer. All raise if another run has it."""
         folder = Path(path).resolve()
         if folder not in self._writes:
             writes = args.should_save and args.process_index == 0
             ranks.run_and_gather(lambda: self._take(folder) if writes else None)
             if args.save_on_each_node:
-                # Nodes that save each for itself may share a folder all the same. The first is then its writer.
+                # Nodes may share a folder despite `save_on_each_node`. The first node is then its only writer.
                 first = ranks.gather(_identity(os.getpid()))[0]
                 also_writes = args.should_save and not writes and manifest.read_json(folder / FILE) != first
                 ranks.run_and_gather(lambda: self._take(folder) if also_writes else None)

@@ -32,7 +32,7 @@ class Manifest:
     """What `looptrainer_manifest.json` holds. The fields' names are its keys.
 
     Attributes:
-        order: Counts the saves into the run folder.
+        order: The save's sequence number in the run folder.
         run: The `order` of the run's first checkpoint there. A resumed run keeps it.
         earlier: The checkpoints without a manifest that were there already, each with the sampled checksum of its
             trainer state. Format 1 lists those with a manifest too.
@@ -58,6 +58,7 @@ class Manifest:
         return sampled_checksum(path) if self.format == 1 else checksum(path)
 
     def listing(self, folder: Path) -> Manifest:
+        """A copy of this manifest that lists the files in `folder`."""
         names = (name for name in disk.files_in(folder) if MANIFEST not in name and (folder / name).is_file())
         return replace(self, files={name: self.measure(folder / name) for name in names})
 
@@ -85,7 +86,7 @@ def sampled_checksum(path: Path) -> list[int]:
 
 
 def read_json(path: Path) -> Any:
-    """`None` if the file is missing or damaged."""
+    """The file's contents, or `None` if it is missing or damaged."""
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -96,7 +97,8 @@ def _parse(folder: Path) -> Manifest | None:
     fields = read_json(folder / MANIFEST)
     if not isinstance(fields, dict) or not isinstance(fields.get("format"), int):
         return None
-    if fields["format"] > FORMAT:  # That is no fault of the checkpoint's, so no reason to go back to an older one.
+    # This raises, because the checkpoint is sound and a resume must not fall back on an older one.
+    if fields["format"] > FORMAT:
         raise ValueError(
             f"{folder / MANIFEST} has format {fields['format']}, and this looptrainer reads formats up to {FORMAT}. "
             "Upgrade looptrainer."
@@ -107,7 +109,7 @@ def _parse(folder: Path) -> Manifest | None:
 
 
 def read(folder: Path) -> Manifest | None:
-    """`None` if there is none, it is damaged, or Trainer has written another checkpoint over its files."""
+    """The folder's manifest, or `None` if it is missing or damaged, or Trainer has saved over the checkpoint."""
     return None if is_stale(folder) else _parse(folder)
 
 
@@ -142,7 +144,7 @@ def refresh(folder: Path, before: Mapping[str, tuple[int, int]], not_ours: Colle
     untouched = {name for name in listed & old.files.keys() if name in now and now[name] == before.get(name)}
     measured = {name: old.files[name] if name in untouched else old.measure(folder / name) for name in sorted(listed)}
     if any(map(files.is_optimizer, listed)):
-        # With half of these files Trainer would start the optimizer afresh in silence, so the rest stay missing.
+        # With only some of these files Trainer would silently reset the optimizer, so deleted ones stay listed.
         measured |= {
             name: entry for name, entry in old.files.items() if files.is_optimizer(name) and name not in listed
         }

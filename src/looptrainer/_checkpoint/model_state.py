@@ -34,7 +34,7 @@ class ModelState:
 
     @contextmanager
     def frozen_left_out(self) -> Iterator[None]:
-        """Around the writing of the checkpoint."""
+        """Have `_save` leave unchanged frozen weights out of the checkpoint, for `save_trainable_only`."""
         trainer, left_out = self._trainer, self._left_out
         if left_out is None:
             yield
@@ -50,7 +50,7 @@ class ModelState:
             yield
 
     def complete_adapters(self, folder: Path) -> None:
-        """On the process that has written the weights to `folder`."""
+        """Add the base model's changed tensors to the adapters' files. Call it on the process that wrote them."""
         if base := self._for_adapter_files():
             adapter_files.add_base_tensors(self._model, folder, base)
 
@@ -60,7 +60,7 @@ class ModelState:
         return {name: each for name, each in self._changed.items() if not is_prompt_encoder(name)}
 
     def require_exportable(self) -> None:
-        """Before `save_model`, which every process calls when the weights are sharded."""
+        """Raise if `save_model` would lose changed weights. With sharded weights, every process must call it."""
         if compat.shards_weights(self._trainer) and Collectives(self._trainer.accelerator).any(bool(self._changed)):
             raise RuntimeError(
                 "Frozen weights have changed in training, so the adapter alone no longer fits its base model, and "
@@ -69,7 +69,7 @@ class ModelState:
             )
 
     def sections(self) -> dict[str, Any]:
-        """For the state file."""
+        """The model's sections of looptrainer's state file."""
         if compat.shards_weights(self._trainer):
             return {"shards": self._changed and {"processes": self._trainer.args.world_size, "tensors": self._changed}}
         elsewhere = set(self._for_adapter_files())
@@ -85,7 +85,7 @@ class ModelState:
 def exporting(
     trainer: LoopTrainer, folder: Path, baseline: Baseline, best_tracker: BestCheckpointTracker
 ) -> Iterator[None]:
-    """Around `save_model`, outside of a checkpoint. A refusal comes before an earlier model is overwritten."""
+    """Wrap a `save_model` outside a checkpoint. The checks come first, so a failed one overwrites no earlier model."""
     name = baseline.first_not_finite(uncompiled(trainer.model))
     if compat.shards_weights(trainer):
         name = next(filter(None, Collectives(trainer.accelerator).gather(name)), None)
@@ -117,7 +117,7 @@ def require_same_frozen(model: torch.nn.Module, digests: Mapping[str, str], sour
 
 
 def load(trainer: LoopTrainer, folder: Path, baseline: Baseline) -> None:
-    """For a resume and for the best model, unless FSDP or DeepSpeed loads the weights."""
+    """Load a checkpoint's weights, for a resume or as the best model, unless FSDP or DeepSpeed does that."""
     model, rank = uncompiled(trainer.model), trainer.args.process_index
     digests = state_file.read(folder, "frozen", rank) or {}
     saved, adapters = _read(model, folder)
@@ -146,7 +146,7 @@ def _may_be_missing(
     if has_adapters:
         base = {name for name in names_outside_adapters(model) if not is_prompt_encoder(name)}
         omitted = {name for name in base if not baseline.was_always_trained(name)}
-        # An adapter's own tensors have been checked against its file already.
+        # An adapter's tensors have been checked against its file already.
         return omitted, omitted | (model.state_dict().keys() - base)
     omitted = {*digests, *never_saved(model)}
     if not compat.chooses_saved_tensors(trainer):
@@ -156,14 +156,17 @@ def _may_be_missing(
 
 
 def _read(model: Any, folder: Path) -> tuple[Tensors, dict[str, Tensors | Path]]:
-    """The tensors under the model's names; and each adapter's, or its file if the model has no such adapter."""
+    """Return the saved tensors under the model's names, and each adapter's tensors.
+
+    For an adapter that the model doesn't have, the path of its file is returned instead.
+    """
     path = weights.model_file(folder)
     found = adapter_files.find(model, folder) if has_adapter(model) else {}
-    whole = weights.in_model_names(model, weights.read_file(path)) if path else {}
-    if not found or (whole and whole.keys() <= model.state_dict().keys()):
+    full_model = weights.in_model_names(model, weights.read_file(path)) if path else {}
+    if not found or (full_model and full_model.keys() <= model.state_dict().keys()):
         if path is None:
             raise ValueError(f"Can't find a valid checkpoint at {folder}: it has no weights for this kind of model.")
-        return whole, {}
+        return full_model, {}
     if (active := compat.active_adapter(model)) not in found:
         raise ValueError(f"{folder} has no adapter named {active!r}. Give the adapter the name that it was saved with.")
     adapters: dict[str, Tensors | Path] = dict(found)
@@ -175,7 +178,7 @@ def _read(model: Any, folder: Path) -> tuple[Tensors, dict[str, Tensors | Path]]
 
 
 def _originals(model: Any, baseline: Baseline, omitted: set[str], saved: Tensors, folder: Path) -> Tensors:
-    """The first values of tensors that have changed since the checkpoint was saved without them."""
+    """The original values of tensors that the checkpoint leaves out and that have changed since it was saved."""
     moved = baseline.moved(model) if omitted else {}
     covered = {weights.storage_identity(each) for name, each in moved.items() if name in saved}
     stale = [name for name in moved if name in omitted and weights.storage_identity(moved[name]) not in covered]
@@ -188,7 +191,7 @@ def _originals(model: Any, baseline: Baseline, omitted: set[str], saved: Tensors
 
 
 def load_after_engine(trainer: LoopTrainer, folder: Path, baseline: Baseline) -> None:
-    """After FSDP or DeepSpeed has loaded a checkpoint: the changed tensors that an adapter's save leaves out."""
+    """Load the base model's changed tensors, which FSDP and DeepSpeed leave out when they load an adapter."""
     model = uncompiled(trainer.model)
     if not has_adapter(model):
         return
@@ -197,15 +200,20 @@ def load_after_engine(trainer: LoopTrainer, folder: Path, baseline: Baseline) ->
             load(trainer, folder, baseline)
         return
     saved = state_file.read(folder, "shards", trainer.args.process_index) or {"tensors": {}}
-    own = baseline.shards()
+    local_shards = baseline.shards()
 
     def copy() -> None:
-        if saved.get("processes") not in (None, trainer.args.world_size) or not saved["tensors"].keys() <= own.keys():
+        if (
+            saved.get("processes") not in (None, trainer.args.world_size)
+            or not saved["tensors"].keys() <= local_shards.keys()
+        ):
             raise ValueError(
                 f"{folder} has shards of frozen weights that training changed. Resume it on {saved['processes']} "
                 "processes, with the model sharded as it was."
             )
-        for name, value in (saved["tensors"] | _originals(model, baseline, set(own), saved["tensors"], folder)).items():
-            own[name].copy_(value)
+        for name, value in (
+            saved["tensors"] | _originals(model, baseline, set(local_shards), saved["tensors"], folder)
+        ).items():
+            local_shards[name].copy_(value)
 
     Collectives(trainer.accelerator).run_and_gather(copy)

@@ -1,4 +1,4 @@
-"""Let a resumed run's optimizer settings and schedule win over those that stock loads from the checkpoint."""
+"""Lets a resumed run's optimizer settings and schedule win over those that Trainer loads from the checkpoint."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ def scheduled_rates(scheduler: Any) -> list[float] | None:
 
 
 def apply_changes(trainer: LoopTrainer, declared: Groups, saved: dict[str, Any]) -> None:
-    """Only what the user declared differently is touched: a callback or scheduler may have changed the rest."""
+    """Apply the settings that the user has changed since the saved run.
+
+    The others keep their loaded values, which a callback or a scheduler may have set.
+    """
     groups, scheduler = trainer.optimizer.param_groups, trainer.lr_scheduler
     if not len(groups) == len(declared) == len(saved["declared"]):
         return
@@ -38,7 +41,7 @@ def apply_changes(trainer: LoopTrainer, declared: Groups, saved: dict[str, Any])
 
 
 def apply_schedule(trainer: LoopTrainer, saved: dict[str, Any]) -> None:
-    """The next update's rate was worked out by the saved run's schedule, which may have been another."""
+    """Recompute the next update's learning rate, since the saved run may have had another schedule."""
     rates = scheduled_rates(trainer.lr_scheduler)
     if rates is not None and rates != saved["rates"]:
         for group, rate in zip(trainer.optimizer.param_groups, rates, strict=False):

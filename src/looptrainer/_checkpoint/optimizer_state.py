@@ -1,4 +1,4 @@
-"""An optimizer or a schedule that the run has rebuilt or extended, and that Trainer's set-up would not make again."""
+"""Tracks changes that a run makes to its optimizer or schedule, which Trainer's set-up would not repeat."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ def _sizes(trainer: LoopTrainer) -> list[int]:
 
 
 class OptimizerTracker:
-    """Construct it when Trainer's set-up is done. It keeps no replaced optimizer alive, as their state is large."""
+    """Compares the optimizer and the schedule with those that Trainer's set-up made.
+
+    Construct it right after that set-up. It keeps no replaced optimizer alive, as its state is large.
+    """
 
     def __init__(self, trainer: LoopTrainer) -> None:
         self._trainer, self._current = trainer, trainer.optimizer
@@ -38,7 +41,7 @@ class OptimizerTracker:
         self._rebuilt_before = False
 
     def follow_changes(self) -> None:
-        """An override or a callback may have replaced the optimizer, or taken the scheduler away."""
+        """Catch up with an override or a callback that has replaced the optimizer or removed the scheduler."""
         trainer = self._trainer
         compat.ensure_scheduler(trainer)
         if trainer.optimizer is not self._current:
@@ -60,19 +63,20 @@ class OptimizerTracker:
         return {"replaced": self._replaced(), "classes": kinds, "groups": _groups(trainer)}
 
     def layout(self) -> Layout | None:
-        """For a checkpoint. `None` while both are as the set-up made them."""
+        """Describe the optimizer and the schedule for a checkpoint, or return `None` if neither was rebuilt."""
         rebuilt = self._rebuilt_before or any(self._replaced().values()) or _sizes(self._trainer) != self._first_sizes
         return self._layout() if rebuilt else None
 
     def require_rebuilt(self, saved: Layout, source: str) -> None:
-        """After `init_state`, and before the saved state is loaded."""
-        own = self._layout()
-        if missed := [name for name, replaced in saved["replaced"].items() if replaced and not own["replaced"][name]]:
+        """Raise unless `init_state` has rebuilt what the saved run had. Call it before the saved state is loaded."""
+        current = self._layout()
+        missed = [name for name, replaced in saved["replaced"].items() if replaced and not current["replaced"][name]]
+        if missed:
             difference = f"replaced its {' and its '.join(missed)}"
-        elif own["classes"] != saved["classes"]:
-            difference = f"changed to {' with '.join(saved['classes'])} (here: {' with '.join(own['classes'])})"
-        elif own["groups"] != saved["groups"]:
-            sizes = [list(map(len, layout["groups"])) for layout in (saved, own)]
+        elif current["classes"] != saved["classes"]:
+            difference = f"changed to {' with '.join(saved['classes'])} (here: {' with '.join(current['classes'])})"
+        elif current["groups"] != saved["groups"]:
+            sizes = [list(map(len, layout["groups"])) for layout in (saved, current)]
             difference = f"changed its optimizer's parameters (groups of {sizes[0]}; here of {sizes[1]})"
         else:
             self._rebuilt_before = True
@@ -84,7 +88,7 @@ class OptimizerTracker:
         )
 
     def switched_parameters(self) -> dict[str, bool]:
-        """The `requires_grad` of those that the run has frozen or unfrozen."""
+        """The `requires_grad` of each parameter that the run has frozen or unfrozen."""
         return {name: now for name, now in self._trained().items() if now != self._first_trained.get(name, now)}
 
     def switch_parameters(self, saved: dict[str, bool]) -> None:

@@ -1,4 +1,4 @@
-"""The versioned JSON file that says whose a run's folder is."""
+"""Reads and writes the versioned JSON file that says which job or launch a run folder belongs to."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from looptrainer._utils.errors import UsageError
 
 
 def read(path: Path, newest: int, kinds: Mapping[str, type]) -> dict[str, Any]:
-    """`kinds` has the type of each key that the record must have."""
+    """Read a record whose format is at most `newest`. `kinds` gives the type of each key that it must have."""
     record = manifest.read_json(path)
     if isinstance(record, dict) and type(record.get("format")) is int:
         if record["format"] > newest:

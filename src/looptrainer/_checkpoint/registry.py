@@ -1,4 +1,4 @@
-"""The objects given to `register_state`."""
+"""Saves and restores the objects given to `register_state`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ class Stateful(Protocol):
 
 
 class Registry:
+    """The registered objects, and the loaded state that no object has been registered for yet."""
+
     def __init__(self) -> None:
         self.objects: dict[str, Stateful] = {}
         self._unclaimed: dict[str, Any] = {}
@@ -25,7 +27,7 @@ class Registry:
             raise TypeError(f"register_state() takes a name and then the object, but the name is {name!r:.60}.")
         if not isinstance(obj, Stateful):
             raise TypeError(f"{name!r} is a {type(obj).__name__}, which needs state_dict() and load_state_dict().")
-        codec.encode(obj.state_dict(), [], f"The state of {name!r}")  # fail now, not at the first checkpoint
+        codec.encode(obj.state_dict(), [], f"The state of {name!r}")  # Fail now, not at the first checkpoint.
         self.objects[name] = obj
         self._claim(name)
 

@@ -17,7 +17,7 @@ def path_of(folder: str | Path, rank: int) -> Path:
 
 
 def read(checkpoint: str | Path, section: str, rank: int, device: torch.device | None = None) -> Any:
-    """From this process's file. A process that the saving run didn't have takes the main one's."""
+    """Read a section of this process's file. A process that the saving run didn't have reads the main one's."""
     if manifest.is_stale(Path(checkpoint)):
         return None
     paths = [path_of(checkpoint, rank), path_of(checkpoint, 0)]

@@ -1,4 +1,4 @@
-"""Whether a checkpoint can be used. Each function returns what is wrong, naming the file, or `None`."""
+"""Checks whether a checkpoint can be used. Each check returns what is wrong, naming the file, or `None`."""
 
 from __future__ import annotations
 
@@ -16,28 +16,29 @@ _REWRITTEN_WITH_THE_WEIGHTS = ("config.json", "generation_config.json")
 
 
 def fault(folder: Path) -> str | None:
-    """For a resume. A file that it does without may be missing, but no file may be damaged."""
+    """Check for a resume. A file that a resume doesn't read may be missing, but no file may be damaged."""
     return _fault(folder, needed=lambda name: not files.is_optional(name), checked=lambda name: True)
 
 
 def fault_in_needed_files(folder: Path) -> str | None:
-    """For a resume that has no better checkpoint."""
+    """Check only the files that a resume reads. This is the fallback when no checkpoint passes `fault`."""
     return _fault(folder, lambda name: not files.is_optional(name), lambda name: not files.is_optional(name))
 
 
 def fault_in_weights(folder: Path) -> str | None:
-    """For loading the best model."""
+    """Check only the files that loading the best model reads."""
     return _fault(folder, files.is_weights, lambda name: files.is_weights(name) or files.is_our_state(name))
 
 
 def cut_off_file(folder: Path) -> str | None:
-    """For a save. Older releases of torch say nothing when the disk fills up during a file's last write."""
+    """The name of a truncated file, if any. Older torch releases don't report a disk that fills in the last write."""
     names = (name for name in disk.files_in(folder) if files.is_training_state(name))
     by_torch = (name for name in names if name.endswith((".pt", ".pth", ".bin")))
     return next((name for name in by_torch if not _well_formed(folder / name)), None)
 
 
 def _fault(folder: Path, needed: Callable[[str], bool], checked: Callable[[str], bool]) -> str | None:
+    """The first problem: a file that is `needed` and missing, or one that is `checked` and damaged."""
     found = manifest.read(folder)
     if found is None:
         if checked(MANIFEST) and (folder / MANIFEST).exists() and not manifest.is_stale(folder):
@@ -85,7 +86,7 @@ def _missing_state(folder: Path) -> str | None:
 
 
 def _fault_in_form(folder: Path, checked: Callable[[str], bool]) -> str | None:
-    """With no checksum, only what the files say of themselves can be checked."""
+    """Check that the files parse and that no shard is missing, which is all that can be done without checksums."""
     names = [name for name in disk.files_in(folder) if checked(name) and (folder / name).is_file()]
     if damaged := next((name for name in names if not _well_formed(folder / name)), None):
         return f"{damaged} is damaged"

@@ -1,4 +1,4 @@
-"""Load saved weights, so that every saved tensor has a place and every tensor of the model gets its value."""
+"""Loads saved weights strictly: each saved tensor must have a place, and each of the model's must get a value."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _NAMES_SHOWN = 4
 
 
 def model_file(folder: Path) -> Path | None:
-    """The weights or their index. If there are several, those that the checkpoint was saved with come first."""
+    """The weights' file or its index. If there are several, the one that the checkpoint was saved with wins."""
     found = manifest.read(folder)
     listed = [name for name in (found and found.files) or () if files.is_model(name)]
     intact = all((folder / name).is_file() for name in listed)
@@ -31,7 +31,7 @@ def model_file(folder: Path) -> Path | None:
 
 
 def read_file(path: Path) -> Tensors:
-    """Of one file, or of all those that an index names. No code in them is run."""
+    """Read the tensors of one file, or of all the shards that an index names. No code in them is run."""
     if path.name.endswith(".index.json"):
         index = manifest.read_json(path)
         if not (isinstance(index, dict) and isinstance(index.get("weight_map"), dict)):
@@ -47,46 +47,53 @@ def read_file(path: Path) -> Tensors:
     return dict(read)
 
 
-def in_model_names(model: torch.nn.Module, saved: Tensors, own: Mapping[str, Any] | None = None) -> Tensors:
-    """Undo the conversion that `save_pretrained` made. `own` is the state to fit, if it is not all of the model's."""
-    own = model.state_dict(keep_vars=True) if own is None else own
+def in_model_names(model: torch.nn.Module, saved: Tensors, expected: Mapping[str, Any] | None = None) -> Tensors:
+    """Undo the renaming and conversion that `save_pretrained` did.
+
+    `expected` is the state to match, if that is not all of the model's.
+    """
+    expected = model.state_dict(keep_vars=True) if expected is None else expected
     # torch.compile adds a level to the names, and may have been used in only one of the two runs.
-    with_compile = {name.replace("_orig_mod.", ""): name for name in own}
+    with_compile = {name.replace("_orig_mod.", ""): name for name in expected}
     saved = {name.replace("_orig_mod.", ""): value for name, value in saved.items()}
     best: tuple[int, Tensors] | None = None
-    for reading in compat.converted_weights(model, saved, with_compile):
-        tensors = {with_compile.get(name, name): value for name, value in reading.items()}
-        misfits = len(tensors.keys() - own.keys()) + len(_missing(own, tensors)) + len(_misshapen(own, tensors))
-        if best is None or misfits < best[0]:
-            best = misfits, tensors
-        if not misfits:
+    for candidate in compat.converted_weights(model, saved, with_compile):
+        tensors = {with_compile.get(name, name): value for name, value in candidate.items()}
+        mismatches = (
+            len(tensors.keys() - expected.keys())
+            + len(_missing(expected, tensors))
+            + len(_misshapen(expected, tensors))
+        )
+        if best is None or mismatches < best[0]:
+            best = mismatches, tensors
+        if not mismatches:
             break
     assert best is not None, "the last reading is the file as it is"
     return best[1]
 
 
-# Holding them against the model
+# Comparing them with the model
 
 
 def storage_identity(value: Any) -> Any:
-    """Tied weights share it."""
+    """A key that is equal for tied weights."""
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.is_sparse or not value.data_ptr():
         return id(value)
     return value.device, value.data_ptr(), value.shape, value.stride()
 
 
-def _missing(own: Mapping[str, Any], covered: Collection[str]) -> list[str]:
-    """A tied weight needs a value under only one of its names."""
+def _missing(expected: Mapping[str, Any], covered: Collection[str]) -> list[str]:
+    """The names in `expected` that get no value. A tied weight needs one under only one of its names."""
     names = defaultdict(list)
-    for name, value in own.items():
+    for name, value in expected.items():
         names[storage_identity(value) if torch.is_tensor(value) else name].append(name)
     return [tied[0] for tied in names.values() if not any(name in covered for name in tied)]
 
 
-def _misshapen(own: Mapping[str, Any], tensors: Tensors) -> list[str]:
-    comparable = (name for name in tensors if torch.is_tensor(own.get(name)) and not name.endswith("_extra_state"))
-    built = (name for name in comparable if not torch.nn.parameter.is_lazy(own[name]))
-    return [name for name in built if tensors[name].shape != own[name].shape]
+def _misshapen(expected: Mapping[str, Any], tensors: Tensors) -> list[str]:
+    comparable = (name for name in tensors if torch.is_tensor(expected.get(name)) and not name.endswith("_extra_state"))
+    built = (name for name in comparable if not torch.nn.parameter.is_lazy(expected[name]))
+    return [name for name in built if tensors[name].shape != expected[name].shape]
 
 
 def _buffer_slots(model: torch.nn.Module) -> dict[str, tuple[torch.nn.Module, str]]:
@@ -102,8 +109,11 @@ def _unmade_buffers(model: torch.nn.Module, tensors: Tensors) -> dict[str, tuple
     return {name: slots[name] for name, buffer in held.items() if buffer is None or buffer.numel() == 0}
 
 
-def misfit_error(source: Path, **faults: Iterable[str]) -> ValueError | None:
-    """The keywords are `missing`, `unexpected`, `misshapen` and `quantised`, each with the tensors' names."""
+def mismatch_error(source: Path, **faults: Iterable[str]) -> ValueError | None:
+    """An error that lists the tensors which don't fit, or `None` if there are none.
+
+    The keywords are `missing`, `unexpected`, `misshapen` and `quantised`, each with the tensors' names.
+    """
     words = {
         "missing": "it lacks",
         "unexpected": "the model has no place for",
@@ -125,39 +135,40 @@ def misfit_error(source: Path, **faults: Iterable[str]) -> ValueError | None:
 
 def require_fit(model: torch.nn.Module, tensors: Tensors, source: Path, optional: Collection[str] = ()) -> None:
     """Raise what `load` would, before anything has changed. It goes by names, without the modules' loading hooks."""
-    own, unmade = model.state_dict(keep_vars=True), _unmade_buffers(model, tensors)
+    expected, unmade = model.state_dict(keep_vars=True), _unmade_buffers(model, tensors)
     quantised = [
         name
         for name, value in tensors.items()
-        if isinstance(own.get(name), torch.nn.Parameter) and value.is_floating_point() > own[name].is_floating_point()
+        if isinstance(expected.get(name), torch.nn.Parameter)
+        and value.is_floating_point() > expected[name].is_floating_point()
     ]
-    if error := misfit_error(
+    if error := mismatch_error(
         source,
-        missing=_missing(own, {*tensors, *optional}),
-        unexpected=tensors.keys() - own.keys() - _buffer_slots(model).keys(),
-        misshapen=set(_misshapen(own, tensors)) - unmade.keys(),
+        missing=_missing(expected, {*tensors, *optional}),
+        unexpected=tensors.keys() - expected.keys() - _buffer_slots(model).keys(),
+        misshapen=set(_misshapen(expected, tensors)) - unmade.keys(),
         quantised=quantised,
     ):
         raise error
 
 
 def load(model: torch.nn.Module, tensors: Tensors, source: Path, optional: Collection[str] = ()) -> None:
-    """`tensors` are under the model's names. `optional` are those of the model that needn't be among them."""
+    """Load `tensors`, which are under the model's names. Only the names in `optional` may be missing."""
     device = next((parameter.device for parameter in model.parameters()), None)
     for name, (module, key) in _unmade_buffers(model, tensors).items():
         beside = next((each.device for each in (*module.parameters(), *module.buffers())), device)
         module._buffers[key] = torch.empty_like(tensors[name], device=beside)
-    own = model.state_dict(keep_vars=True)
+    expected = model.state_dict(keep_vars=True)
     try:
         result = model.load_state_dict(tensors, False)  # By position, as some wrappers have no keyword for it.
     except RuntimeError as cause:
-        raise misfit_error(source, misshapen=_misshapen(own, tensors)) or cause from None
-    if result is None:  # The model has its own `load_state_dict`, which reports nothing.
+        raise mismatch_error(source, misshapen=_misshapen(expected, tensors)) or cause from None
+    if result is None:  # The model overrides `load_state_dict`, and reports nothing.
         return
-    loaded = own.keys() - set(result.missing_keys)
+    loaded = expected.keys() - set(result.missing_keys)
     # A buffer that is not persistent any more is the model's to compute.
     unexpected = set(result.unexpected_keys) - _buffer_slots(model).keys()
-    if error := misfit_error(source, missing=_missing(own, {*loaded, *optional}), unexpected=unexpected):
+    if error := mismatch_error(source, missing=_missing(expected, {*loaded, *optional}), unexpected=unexpected):
         raise error
 
 

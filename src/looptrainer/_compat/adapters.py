@@ -1,4 +1,4 @@
-"""PEFT's adapters, and the names of the weights under them."""
+"""Differences between releases of PEFT in how adapters are read, loaded and merged."""
 
 from __future__ import annotations
 
@@ -33,20 +33,21 @@ def adapter_state(model: Any, name: str, with_embeddings: bool = False) -> dict[
 
 
 def set_adapter_state(model: Any, name: str, state: Mapping[str, Any], others: Mapping[str, Any]) -> None:
-    """Unlike `load_adapter`, this keeps the adapter's dtype. `others` are saved tensors under the model's names."""
-    # The file has what a prompt's encoder puts out, which needn't even have the shape of what goes in.
+    """Load an adapter's tensors. Unlike `load_adapter`, this keeps its dtype.
+
+    `others` are the saved tensors that are under the model's names.
+    """
+    # The file holds a prompt encoder's output, which needn't even have the shape of its input embedding.
     embedding = others.get(f"prompt_encoder.{name}.embedding.weight")
     inputs = {} if embedding is None else {"prompt_embeddings": embedding}
     import_module("peft").set_peft_model_state_dict(model, {**state, **inputs}, adapter_name=name)
 
 
 def add_saved_adapter(model: Any, name: str, folder: Path) -> None:
-    """As Trainer does on a resume, but the model keeps its mode and what it trains."""
-    trained, training, active = (
-        [(p, p.requires_grad) for p in model.parameters()],
-        model.training,
-        active_adapter(model),
-    )
+    """Add an adapter as Trainer does on a resume, but keep the model's mode and which parameters it trains."""
+    trained = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    training = model.training
+    active = active_adapter(model)
     model.load_adapter(str(folder), name)
     model.set_adapter(active)
     model.train(training)
@@ -68,7 +69,8 @@ def plain_lora(layer: Any) -> tuple[Any, Any, Any, float] | None:
     """The dropout, the two factors and the scale, if these are all that the layer now adds to its base."""
     if layer.disable_adapters or layer.merged or len(active := layer.active_adapters) != 1:
         return None
-    (name,), settings = active, vars(layer)
+    (name,) = active
+    settings = vars(layer)
     if name not in layer.lora_A or name in settings.get("lora_variant", ()) or settings.get("use_dora", {}).get(name):
         return None
     return layer.lora_dropout[name], layer.lora_A[name], layer.lora_B[name], layer.scaling[name]

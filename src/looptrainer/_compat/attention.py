@@ -1,4 +1,4 @@
-"""Standing in for a model's attention function, through transformers' attention interface."""
+"""Replaces a model's attention function, through transformers' attention interface."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from looptrainer._compat.features import FEATURES
 from looptrainer._compat.patching import patch_attr
 
 _NAME = "looptrainer_per_example"
-# By the configuration's id. Not on it, where it would be copied and saved; and not by thread, since a GPU recomputes
-# activations in another.
+# The active function for each configuration's id. On the configuration it would be copied and saved, and a
+# thread-local won't do, since a GPU recomputes activations in another thread.
 _ACTIVE: dict[int, Callable[..., Any]] = {}
 
 
 def replaces_attention() -> bool:
-    """Before this, a model builds a mask over the whole row for any attention function that it doesn't know."""
+    """Whether this release allows it. Earlier ones build a mask over the full row for any unknown function."""
     return FEATURES.masks_by_interface
 
 
@@ -38,7 +38,7 @@ def _functions() -> Any:
 
 @contextmanager
 def attention_replaced(configs: Sequence[Any], attend: Callable[..., Any]) -> Iterator[None]:
-    """Layers call `attend(the name of their own attention, module, query, key, value, mask, ...)`."""
+    """Inside the block, layers call `attend(original_name, module, query, key, value, mask, ...)`."""
     _functions()
     with ExitStack() as stack:
         for config in configs:
@@ -49,13 +49,13 @@ def attention_replaced(configs: Sequence[Any], attend: Callable[..., Any]) -> It
 
 
 def attention_function(name: str | None, module: Any) -> Any:
-    """What the layer would have called. Each model has an eager one of its own."""
+    """The function that the layer would have called. Each model defines its own eager one."""
     if name == "sdpa":
         return _functions()[name]
     if name not in ("eager", None):
         raise RuntimeError(f"{name} can't be run example by example")
-    own = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("transformers."))
-    return sys.modules[own.__module__].eager_attention_forward
+    base = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("transformers."))
+    return sys.modules[base.__module__].eager_attention_forward
 
 
 @functools.cache

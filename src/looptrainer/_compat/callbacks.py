@@ -1,4 +1,4 @@
-"""What the callbacks listen to, and the state that they keep."""
+"""Saves and restores callbacks' state, and covers other differences between releases in how callbacks work."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
 
 
-_EXPORTABLE = getattr(trainer_callback, "ExportableState", ())  # from 4.41
+_EXPORTABLE = getattr(trainer_callback, "ExportableState", ())  # It is there from 4.41.
 
 
 def fire_late_save(trainer: LoopTrainer, state: Any) -> Any:
-    """`on_save` for an earlier step. Unlike the handler's own method, it doesn't cancel a save that is due now."""
+    """Fire `on_save` for an earlier step. Unlike the handler's method, this doesn't cancel a save that is due now."""
     return trainer.callback_handler.call_event("on_save", trainer.args, state, trainer.control)
 
 
@@ -30,7 +30,7 @@ def _attributes(callback: Any) -> dict[str, Any] | None:
 
 
 def callback_states(trainer: LoopTrainer) -> str:
-    """As JSON, which is what stock asks of them. By class, in the callbacks' order."""
+    """The callbacks' states by class name, in order. They are JSON, which is what Trainer requires of them."""
     states = defaultdict(list)
     for callback in trainer.callback_handler.callbacks:
         if (attributes := _attributes(callback)) is not None:
@@ -39,7 +39,7 @@ def callback_states(trainer: LoopTrainer) -> str:
 
 
 def restore_callbacks(trainer: LoopTrainer, saved: str) -> None:
-    """In place, so that the arguments that they were built with stand."""
+    """Restore the states in place, so that the callbacks keep the arguments that they were built with."""
     states = json.loads(saved)
     for callback in trainer.callback_handler.callbacks:
         if queue := states.get(type(callback).__name__):
@@ -48,7 +48,7 @@ def restore_callbacks(trainer: LoopTrainer, saved: str) -> None:
 
 
 def admit_new_callbacks(trainer: LoopTrainer) -> None:
-    """Stock's save fails on a stateful callback that the resumed state doesn't know."""
+    """Add stateful callbacks that the resumed state doesn't know, on which Trainer's save would fail."""
     if _EXPORTABLE:
         known: Any = trainer.state.stateful_callbacks
         for callback in (*trainer.callback_handler.callbacks, trainer.control):

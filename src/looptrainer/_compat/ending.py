@@ -20,7 +20,7 @@ def conclude(
 ) -> TrainOutput:
     """Log the run's totals, `more` among them, and load the best model, in this release's order.
 
-    `steps` is the number of updates that the summed loss belongs to, if it is not stock's.
+    `steps` is the number of updates that the summed loss belongs to, if that differs from Trainer's count.
     """
     if not FEATURES.no_past_index:
         vars(trainer).pop("_past", None)
@@ -30,7 +30,7 @@ def conclude(
     output = _totals(trainer, setup, start_time, steps)
     output.metrics.update(more)
 
-    def train() -> None:  # the tracker takes the stage from the name of its caller
+    def train() -> None:  # The tracker takes the stage from the name of its caller.
         trainer._memory_tracker.stop_and_update_metrics(output.metrics)
 
     train()
@@ -43,7 +43,7 @@ def conclude(
 def _load_best_model(trainer: LoopTrainer) -> None:
     if trainer.args.load_best_model_at_end and trainer.state.best_model_checkpoint is not None:
         if not FEATURES.best_model_needs_no_barrier:
-            trainer.accelerator.wait_for_everyone()  # the main process may still be writing it
+            trainer.accelerator.wait_for_everyone()  # The main process may still be writing it.
         trainer._load_best_model()
 
 
@@ -58,7 +58,7 @@ def _totals(trainer: LoopTrainer, setup: TrainerSetup, start_time: float, counte
     metrics = speed_metrics("train", start_time, num_samples=samples, num_steps=timed_steps, **tokens)
     trainer._total_loss_scalar += trainer._tr_loss.item()
     if counted is None:
-        loss = trainer._total_loss_scalar / (steps or 0.001)  # stock's figure for a run with no update
+        loss = trainer._total_loss_scalar / (steps or 0.001)  # Trainer divides by this in a run with no update.
     else:
         loss = trainer._total_loss_scalar / counted if counted else math.nan
     trainer.store_flos()

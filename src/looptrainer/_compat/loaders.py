@@ -1,4 +1,4 @@
-"""The parts of a dataloader, under accelerate's wrappers."""
+"""Differences between releases in how samplers are seeded, and in how dataloaders start and resume."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 
 
 def order_of(sampler: Any) -> dict[str, int | None] | None:
-    """Some releases of accelerate seed a random sampler by the epoch on one process, but not on several."""
+    """The settings that decide a sampler's order and may differ in a resumed run, or `None` if unknown.
+
+    Some releases of accelerate seed a random sampler by the epoch on one process, but not on several.
+    """
     if isinstance(sampler, LengthGroupedSampler):
         return {"batch_size": sampler.batch_size}
     if type(sampler).__name__ == "SeedableRandomSampler" and hasattr(sampler, "initial_seed"):
@@ -28,14 +31,14 @@ def order_of(sampler: Any) -> dict[str, int | None] | None:
 
 
 def order_follows_batch_size(sampler: Any) -> bool:
-    """In a way that `in_saved_order` can't undo, as that of TRL's sampler for GRPO does."""
+    """Whether the order depends on the batch size in a way that `in_saved_order` can't undo, as in TRL's GRPO."""
     return hasattr(sampler, "batch_size") and order_of(sampler) is None
 
 
 def in_saved_order(sampler: Any, saved: dict[str, int | None] | None) -> Any:
     """The sampler, or a stand-in for it that gives the order that `order_of` described."""
-    own = order_of(sampler)
-    if own is None or saved is None or own == saved or own.keys() != saved.keys():
+    current = order_of(sampler)
+    if current is None or saved is None or current == saved or current.keys() != saved.keys():
         return sampler
     if "batch_size" in saved:
         sampler = copy.copy(sampler)
@@ -45,20 +48,23 @@ def in_saved_order(sampler: Any, saved: dict[str, int | None] | None) -> Any:
     return RandomSampler(sampler.data_source, sampler.replacement, sampler.num_samples, generator)
 
 
-def forget_position(keeper: Any) -> None:
-    """A stream of `datasets` would begin later passes at the loaded position too."""
-    if getattr(keeper, "_starting_state_dict", None) is not None:
-        keeper._starting_state_dict = None
+def forget_position(stream: Any) -> None:
+    """Clear a loaded position, at which a stream of `datasets` would begin later passes too."""
+    if getattr(stream, "_starting_state_dict", None) is not None:
+        stream._starting_state_dict = None
 
 
 def skips_in_own_way(trainer: LoopTrainer) -> bool:
-    """Whether a subclass has taken charge of getting a resumed dataloader to its place. From 5.25."""
+    """Whether a subclass overrides `get_resumed_dataloader` (from 5.25), and so skips trained batches itself."""
     method = getattr(trainer, "get_resumed_dataloader", None)
     return getattr(method, "__func__", method) is not getattr(Trainer, "get_resumed_dataloader", None)
 
 
 def first_batch(dataloader: Any, batches: Iterator[Any]) -> list[Any]:
-    """In a list that is empty if there is none. accelerate's dispatcher fails on that, in one of several ways."""
+    """A list of the first batch, or an empty list if there is none.
+
+    accelerate's dispatcher fails on empty data, in one of several ways.
+    """
     try:
         first = list(islice(batches, 1))
     except (TypeError, ValueError) as error:
@@ -68,6 +74,6 @@ def first_batch(dataloader: Any, batches: Iterator[Any]) -> list[Any]:
             dataloader.gradient_state._remove_dataloader(dataloader)
             return []
         raise
-    # Early releases yield None for no batch at all, where a collator's None has a name.
+    # Early releases yield `None` for empty data. If a collator returned the `None`, `current_batch` is set.
     frame = getattr(batches, "gi_frame", None) if issubclass(type(dataloader), DataLoaderShard) else None
     return [] if frame is not None and first[0] is None and "current_batch" not in frame.f_locals else first

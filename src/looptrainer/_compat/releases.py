@@ -55,7 +55,7 @@ def _check(version: str) -> None:
     if number(version) > number(newest):
         warnings.warn(
             f"transformers {version} is newer than {newest}, the newest that looptrainer was tested with. "
-            "Run `looptrainer doctor` to check it against stock Trainer.",
+            "Run `looptrainer doctor` to check it against Trainer.",
             stacklevel=4,
         )
 

@@ -24,13 +24,13 @@ Tensors = dict[str, Any]
 
 
 def load_without_code(path: Path) -> Any:
-    """From 4.52 transformers refuses a torch whose `weights_only` can be got round."""
+    """Load a pickled file without running code. From 4.52 transformers refuses a torch where that is unsafe."""
     getattr(transformers.trainer, "check_torch_load_is_safe", lambda: None)()
     return torch.load(path, "cpu", weights_only=True)
 
 
-def converted_weights(model: Any, saved: Tensors, own: Collection[str]) -> Iterator[Tensors]:
-    """Each way to read a file of `model`'s, the likeliest first and the file as it is last.
+def converted_weights(model: Any, saved: Tensors, model_names: Collection[str]) -> Iterator[Tensors]:
+    """Yield each way to map `saved` to the model's tensors, the likeliest first and the unconverted file last.
 
     From 4.52 `save_pretrained` gives multimodal models their older names. From 5.0 it also splits, joins and
     transposes tensors, by the conversions that the model was loaded with or else by those of its family.
@@ -41,7 +41,7 @@ def converted_weights(model: Any, saved: Tensors, own: Collection[str]) -> Itera
         for conversions in (loaded_with, of_family(model, add_legacy=False), of_family(model)):
             if conversions is not None:
                 try:
-                    yield _convert(model, saved, own, copy.deepcopy(conversions))
+                    yield _convert(model, saved, model_names, copy.deepcopy(conversions))
                 except (RuntimeError, ValueError, KeyError, IndexError):
                     continue  # The file was not written with these, and the caller will name what doesn't fit.
     elif renamings := getattr(model, "_checkpoint_conversion_mapping", None):
@@ -53,13 +53,13 @@ def _renamed(name: str, renamings: Mapping[str, str]) -> str:
     return next((re.sub(old, new, name) for old, new in renamings.items() if re.search(old, name)), name)
 
 
-def _convert(model: Any, saved: Tensors, own: Collection[str], conversions: list[Any]) -> Tensors:
+def _convert(model: Any, saved: Tensors, model_names: Collection[str], conversions: list[Any]) -> Tensors:
     loading = import_module("transformers.core_model_loading")
     renamings = [each for each in conversions if isinstance(each, loading.WeightRenaming)]
     converters = [each for each in conversions if isinstance(each, loading.WeightConverter)]
     result: Tensors = {}
     sources: dict[str, list[tuple[str, str]]] = {}
-    known = dict.fromkeys(own, True)
+    known = dict.fromkeys(model_names, True)
     for name in sorted(saved, key=loading.dot_natural_key):  # Experts are stacked in this order.
         target, pattern = loading.rename_source_key(name, renamings, converters, model.base_model_prefix, known)
         if target not in known and name in known:

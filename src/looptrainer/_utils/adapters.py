@@ -9,7 +9,7 @@ from looptrainer._utils.models import saves_adapter, uncompiled
 
 
 def adapter_settings(model: Any) -> dict[str, Any]:
-    """By each adapter's name."""
+    """Each adapter's configuration, by the adapter's name."""
     if not saves_adapter(model):
         return {}
     settings = {name: config.to_dict() for name, config in model.peft_config.items()}
@@ -17,7 +17,7 @@ def adapter_settings(model: Any) -> dict[str, Any]:
 
 
 def _in_order(value: Any) -> Any:
-    """Lists of module names pass through sets on their way."""
+    """Sort a list of module names, whose order is arbitrary because PEFT keeps them in sets."""
     return sorted(value) if isinstance(value, list) and all(isinstance(each, str) for each in value) else value
 
 
@@ -31,12 +31,13 @@ def is_prompt_encoder(name: str) -> bool:
 
 
 def names_outside_adapters(model: Any) -> list[str]:
-    """Those of the model's state that an adapter's file is not sure to hold."""
+    """The names in the model's state that an adapter's file is not sure to hold."""
     inside = re.compile(rf"\.({'|'.join(map(re.escape, model.peft_config))})(\.|$)")
     return [name for name in model.state_dict() if is_prompt_encoder(name) or not inside.search(name)]
 
 
 def adapter_depends_on_base(model: Any) -> str | None:
+    """Why the base weights can't be replaced under this adapter, or `None` if they can."""
     for config in model.peft_config.values():
         if getattr(config, "use_dora", False) or getattr(config, "init_lora_weights", 1) not in (1, 0, "gaussian"):
             return "the adapter was initialised from the present ones"
@@ -51,10 +52,11 @@ def names_in_base_model(model: Any) -> dict[str, str]:
     prefix = next(f"{path}." for path, module in model.named_modules() if module is core)
     wrappers = re.compile(rf"\.(base_layer|original_module|modules_to_save\.({adapters}))(?=\.)")
     plain = {prefix + name: wrappers.sub("", name) for name in core.state_dict()}
-    return {name: own for name, own in plain.items() if not re.search(rf"\.({adapters})(\.|$)", own)}
+    return {name: base_name for name, base_name in plain.items() if not re.search(rf"\.({adapters})(\.|$)", base_name)}
 
 
 def merged(model: Any) -> Any:
+    """The base model, with the adapter merged into it."""
     if not hasattr(model.base_model, "merge_and_unload") or model.active_peft_config.is_prompt_learning:
         raise ValueError("This kind of adapter can't be merged. Save it with session.model.save_pretrained().")
     return model.merge_and_unload()

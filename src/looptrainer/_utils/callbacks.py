@@ -10,17 +10,18 @@ if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
 
 
-def _hears(callback: Any, event: str) -> bool:
+def _implements(callback: Any, event: str) -> bool:
     method = getattr(callback, event, None)
     return getattr(method, "__func__", method) is not getattr(TrainerCallback, event, None)
 
 
 def listens(trainer: LoopTrainer, event: str) -> bool:
-    return any(_hears(callback, event) for callback in trainer.callback_handler.callbacks)
+    """Whether any callback implements `event`."""
+    return any(_implements(callback, event) for callback in trainer.callback_handler.callbacks)
 
 
 def has_own_callbacks(trainer: LoopTrainer) -> bool:
-    """Whether any is the user's, and so may do anything to the model."""
+    """Whether any callback is the user's, and so may do anything to the model."""
     packages = (type(each).__module__.partition(".")[0] for each in trainer.callback_handler.callbacks)
     return any(package not in ("transformers", "trl", "looptrainer") for package in packages)
 
@@ -32,7 +33,7 @@ def early_stoppers(trainer: LoopTrainer) -> list[list[Any]]:
         if isinstance(callback, EarlyStoppingCallback):
             if callback.early_stopping_patience_counter >= callback.early_stopping_patience:
                 return [[type(callback).__name__, callback.early_stopping_patience]]
-        elif _hears(callback, "on_evaluate") and not type(callback).__module__.startswith("transformers."):
+        elif _implements(callback, "on_evaluate") and not type(callback).__module__.startswith("transformers."):
             found.append([type(callback).__name__, None])
     return found
 

@@ -34,7 +34,8 @@ def encode(value: Any, tensors: list[torch.Tensor], place: str) -> Any:
         return str(len(tensors) - 1)
 
     def each(items: Any) -> list[Any]:
-        if all(type(item) is int for item in items):  # a generator's state or a sampler's order: long
+        # This is a fast path for long lists, such as a generator's state or a sampler's order.
+        if all(type(item) is int for item in items):
             return list(items)
         return [encode(item, tensors, f"{place}[{index}]") for index, item in enumerate(items)]
 
@@ -97,7 +98,7 @@ def _decode(node: Any, file: Any, device: torch.device) -> Any:
 def write(path: Path, sections: Mapping[str, Any]) -> None:
     tensors: list[torch.Tensor] = []
     tree = json.dumps({name: encode(value, tensors, name) for name, value in sections.items()}).encode()
-    # Copies, because safetensors refuses tensors that share memory.
+    # They are copied, because safetensors refuses tensors that share memory.
     contents = {str(index): tensor.detach().to("cpu", copy=True).contiguous() for index, tensor in enumerate(tensors)}
     contents["tree"] = torch.frombuffer(bytearray(tree), dtype=torch.uint8)
     path.parent.mkdir(parents=True, exist_ok=True)

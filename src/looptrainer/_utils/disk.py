@@ -48,7 +48,7 @@ def sync_tree(folder: Path) -> None:
 
 
 def try_rename(source: Path, target: Path) -> bool:
-    """False if this file system can't."""
+    """Rename `source`, or return `False` if this file system can't."""
     try:
         os.replace(source, target)
     except OSError as error:
@@ -61,14 +61,14 @@ def try_rename(source: Path, target: Path) -> bool:
 def replace(source: Path, target: Path) -> None:
     """Move a file over `target`: in one step, or by a copy on a file system that has no rename."""
     if not try_rename(source, target):
-        target.unlink(missing_ok=True)  # some bucket mounts don't let a file be written twice
+        target.unlink(missing_ok=True)  # Some bucket mounts don't let a file be written twice.
         shutil.copyfile(source, target, follow_symlinks=False)
         sync(target)
         source.unlink()
 
 
 def write_whole(path: Path, text: str) -> None:
-    """A reader finds the old contents or the new, never a part."""
+    """Write a file atomically: a reader finds the old contents or the new, never a part."""
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text, encoding="utf-8")
     sync(partial)
@@ -77,7 +77,7 @@ def write_whole(path: Path, text: str) -> None:
 
 
 def files_in(folder: Path) -> list[str]:
-    """Their paths from `folder`, with forward slashes. A link counts as a file."""
+    """The paths of all files under `folder`, relative to it and with forward slashes. A link counts as a file."""
     paths = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
@@ -94,7 +94,7 @@ def move_into(source: Path, target: Path) -> None:
 
 
 def copy_into(source: Path, target: Path) -> None:
-    """Contents only, as bucket mounts refuse to set modes and times."""
+    """Copy the files' contents only, as bucket mounts refuse to set modes and times."""
     for name in files_in(source):
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / name, target / name, follow_symlinks=False)

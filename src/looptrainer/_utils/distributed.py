@@ -1,4 +1,4 @@
-"""What processes exchange. On one process each function does nothing."""
+"""Communication between the training processes."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ T = TypeVar("T")
 
 
 class Collectives:
+    """Collective operations, which every process must call. On one process they exchange nothing."""
+
     def __init__(self, accelerator: Any) -> None:
-        # XLA's processes, which run stock's loop, have no group that these exchanges could use.
+        # XLA's processes, which run Trainer's loop, have no group that these exchanges could use.
         joined = dist.is_available() and dist.is_initialized() and accelerator.device.type != "xla"
         self.count: int = accelerator.num_processes if joined else 1
         self._device = accelerator.device
@@ -46,7 +48,7 @@ class Collectives:
         return counts.tolist()
 
     def run_and_gather(self, action: Callable[[], T]) -> list[T]:
-        """Every process's result. If it fails on one, all raise, rather than wait for that one."""
+        """Run `action`, and return every process's result. If it fails on one, all raise instead of hanging."""
         if self.count == 1:
             return [action()]
         try:
@@ -61,7 +63,7 @@ class Collectives:
         return [result for result, _ in outcomes]
 
     def average_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
-        """Harmless for gradients that are averaged already. One that no process has stays `None`."""
+        """Average the gradients over processes. Repeating it is harmless. One that no process has stays `None`."""
         if self.count == 1 or not parameters:
             return
         present = self.mean(torch.tensor([float(parameter.grad is not None) for parameter in parameters])).tolist()
@@ -73,7 +75,7 @@ class Collectives:
 
 
 def leave_group() -> None:
-    """At the end of a command."""
+    """Destroy the process group, at the end of a command."""
     if dist.is_available() and dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()

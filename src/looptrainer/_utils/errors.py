@@ -17,15 +17,15 @@ _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class UsageError(ValueError):
-    """Its message names the cause and the fix, so the command shows no traceback."""
+    """Bad input. Its message names the cause and the fix, so the command shows no traceback."""
 
 
 class MissingPackage(ModuleNotFoundError):
-    """Likewise."""
+    """An optional dependency is not installed. The command shows no traceback for this either."""
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """A sentence to append, or nothing."""
+    """A "Did you mean" sentence to append to a message, or an empty string if no name is close."""
     return "".join(f" Did you mean {match!r}?" for match in get_close_matches(name, list(known), n=1))
 
 
@@ -39,12 +39,12 @@ def require_extra(name: str) -> None:
 
 
 def printable(text: str) -> str:
-    """So that nothing in the user's files can steer the terminal."""
+    """Escape control characters, so that nothing in the user's files can steer the terminal."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def exit_status(program: str, work: Callable[[], int]) -> int:
-    """Of a command."""
+    """Run a command's `work`, and turn the errors that need no traceback into an exit status."""
     try:
         return work()
     except (UsageError, MissingPackage) as error:
@@ -52,6 +52,6 @@ def exit_status(program: str, work: Callable[[], int]) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as after `| head`
+    except BrokenPipeError:  # The reader has gone, as after `| head`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

@@ -24,5 +24,5 @@ class OnceLogger:
         self._log(message, logging.WARNING)
 
     def corrected(self, fault: str) -> None:
-        """Say that this run departs from stock because stock's gradient would be wrong."""
-        self.warn(f"LoopTrainer corrected the gradient, so the weights can differ from stock Trainer's: {fault}.")
+        """Say that this run departs from Trainer, because Trainer's gradient would be wrong."""
+        self.warn(f"LoopTrainer corrected the gradient, so the weights can differ from Trainer's: {fault}.")

@@ -31,7 +31,7 @@ def tokenizer_of(processor: Any) -> Any:
 
 
 def core_model(trainer: LoopTrainer) -> Any:
-    """Inside PEFT's wrapper."""
+    """The trainer's model, without PEFT's wrapper."""
     return uncompiled(trainer.model).get_base_model() if saves_adapter(trainer.model) else trainer.model
 
 

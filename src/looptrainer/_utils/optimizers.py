@@ -15,14 +15,14 @@ if TYPE_CHECKING:
 
 
 def bare_optimizer(optimizer: Any) -> Any:
-    """Without accelerate's wrapper, of which some releases add one per run."""
+    """The optimizer inside accelerate's wrappers, of which some releases add one per run."""
     while hasattr(optimizer, "gradient_state"):
         optimizer = optimizer.optimizer
     return optimizer
 
 
 def needs_closure(optimizer: Any) -> bool:
-    """Whether `step` can't be called without one, as LBFGS's can't."""
+    """Whether the optimizer's `step` requires a closure, as that of LBFGS does."""
     kind: Any = type(getattr(optimizer, "optimizer", optimizer))
     return _requires_closure(getattr(kind, "step", None))
 
@@ -61,19 +61,19 @@ def optimizer_state(trainer: LoopTrainer) -> dict[Any, Any]:
 
 
 def start_scaler(trainer: LoopTrainer) -> None:
-    """fp16's scaler makes its scale in the first backward pass, and can't unscale gradients that were loaded."""
+    """Initialise fp16's scaler, which otherwise can't unscale loaded gradients before a first backward pass."""
     if scales_loss(trainer):
         trainer.accelerator.scaler.scale(torch.zeros((), device=trainer.args.device))
 
 
 def finish_scaler(trainer: LoopTrainer) -> None:
-    """fp16's scaler refuses to unscale again until it is updated, which only the optimizer's own step does."""
+    """Update fp16's scaler if the optimizer's step has not. Until then it refuses to unscale again."""
     scaler = trainer.accelerator.scaler
     if getattr(scaler, "_per_optimizer_states", None):
         scaler.update()
 
 
 def reset_scaler(trainer: LoopTrainer) -> None:
-    """After an error, which may have cut the scaler off in the middle of unscaling."""
+    """Clean up after an error, which may have interrupted the scaler in the middle of unscaling."""
     with suppress(AssertionError):
         finish_scaler(trainer)

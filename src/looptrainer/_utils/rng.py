@@ -53,7 +53,10 @@ def device_states(devices: Sequence[torch.device]) -> list[tuple[str, torch.Tens
 
 
 def set_device_states(devices: Sequence[torch.device], states: Sequence[tuple[str, torch.Tensor]]) -> None:
-    """By position, as a resumed run may be given other devices. A state is of no use to another kind of device."""
+    """Restore the result of `device_states`, skipping a state that is from another kind of device.
+
+    They are matched by position, as a resumed run may be given other devices.
+    """
     for device, (kind, state) in zip(devices, states, strict=False):
         if kind == device.type:
             getattr(torch, kind).set_rng_state(state, device)

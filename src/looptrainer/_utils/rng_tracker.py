@@ -1,4 +1,4 @@
-"""What decides the rows of a pass and their augmentation, besides the data: generators, and samplers' own state."""
+"""Saves and restores the global random generators, and those that objects such as samplers keep as attributes."""
 
 from __future__ import annotations
 
@@ -59,23 +59,25 @@ class RNGTracker:
 
     def __init__(self, parts: Mapping[str, Any]) -> None:
         self._parts = {name: vars(part) for name, part in parts.items()}
-        self._own: dict[str, Any] = {}
+        self._found: dict[str, Any] = {}
         self.search()
 
     def search(self) -> None:
-        """Again, as a collator may make its generator on first use."""
+        """Look for generators among the attributes. It is repeated, as a collator may make one on first use."""
         for name, attributes in self._parts.items():
             for key, value in attributes.items():
                 if type(value) in _KIND_OF:
-                    self._own[f"{name}:{key}"] = value
+                    self._found[f"{name}:{key}"] = value
 
     def _attached(self) -> Iterator[tuple[str, Any]]:
-        for name, generator in self._own.items():
+        """The generators that were found and are still their objects' attributes."""
+        for name, generator in self._found.items():
             part, key = name.split(":")
             if self._parts[part].get(key) is generator:
                 yield name, generator
 
     def own_states(self) -> States:
+        """The states of the generators that are attributes, without the global ones."""
         kinds = ((name, generator, _KIND_OF[type(generator)]) for name, generator in self._attached())
         return {name: (kind, _KINDS[kind][0](generator)) for name, generator, kind in kinds}
 
@@ -90,23 +92,24 @@ class RNGTracker:
             if not key:
                 set_state(_GLOBAL[kind], state)
             elif key in self._parts.get(part, ()):
-                if name not in self._own:
-                    self._own[name] = make(state)
-                self._parts[part][key] = self._own[name]
-                set_state(self._own[name], state)
+                if name not in self._found:
+                    self._found[name] = make(state)
+                self._parts[part][key] = self._found[name]
+                set_state(self._found[name], state)
 
     def reset(self, states: States) -> None:
-        """Like `set`; and a generator that didn't exist yet is taken away, to be made again."""
+        """Like `set`, but also remove the generators that `states` lacks, so that their owners make them again."""
         self.search()
         for name, _ in list(self._attached()):
-            if name not in states and not name.startswith("loader:"):  # accelerate's, which it insists on
+            # accelerate fails without the dataloader's generator, so that one stays.
+            if name not in states and not name.startswith("loader:"):
                 part, key = name.split(":")
                 self._parts[part][key] = None
         self.set(states)
 
     @contextmanager
     def undone(self) -> Iterator[None]:
-        """Generators that exist now are left as they are now."""
+        """Restore the generators that exist now when the block ends."""
         self.search()
         before = self.states()
         try:

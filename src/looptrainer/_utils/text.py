@@ -26,7 +26,7 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 
 def _detect(path: Path) -> str:
-    """From the first line that is not plain ASCII, so that memory doesn't grow with the file."""
+    """Guess the encoding from the first line that is not plain ASCII, so that memory doesn't grow with the file."""
     sample = next((line for line in _lines(path) if not line.isascii() or 0 in line), b"")
     found = chardet.detect(sample, max_bytes=2**20, include_encodings=_ENCODINGS, compat_names=False)
     return found["encoding"] or "utf-8"
@@ -49,7 +49,7 @@ def _require_western(path: Path) -> None:
 
 @contextmanager
 def opened(path: Path, encoding: str | None, log_once: OnceLogger) -> Iterator[TextIO]:
-    """Every kind of line end is read as a line feed."""
+    """Open a text file, detecting its encoding if none is given. Every kind of line end is read as a line feed."""
     _require_text(path)
     found = encoding or _detect(path)
     if encoding is None and found == "cp1252":

@@ -34,7 +34,7 @@ Background = looping(background_save=True)
 
 @pytest.fixture
 def gate(monkeypatch):
-    """Each writer waits for a permit."""
+    """A semaphore that each writer thread waits for."""
     permits, complete = threading.Semaphore(0), CheckpointManager._complete
 
     def waiting(self, *args):
@@ -66,7 +66,7 @@ class OneStepLater(TrainerCallback):
     ("task", "wrap", "options"),
     [
         ("plain", SAVING.wrap, {}),
-        ("seq2seq", SAVING.wrap, {}),  # tied weights
+        ("seq2seq", SAVING.wrap, {}),  # It has tied weights.
         ("causal", with_lora, {}),
         (
             "classifier",
@@ -113,10 +113,10 @@ def test_a_writer_s_error_is_raised_at_the_next_step(ranks, monkeypatch):
         assert trainer.state.global_step in (6, 7)
 
     def work(rank):
-        whole = case.but(output_dir="whole").train(Background)
+        uninterrupted = case.but(output_dir="whole").train(Background)
         case.but(drive=drive).train(Background)
         assert rank or os.listdir("out") == ["checkpoint-3"]
-        assert same_weights(resumed(case, base=Background), whole)
+        assert same_weights(resumed(case, base=Background), uninterrupted)
 
     on_ranks(ranks, work)
 

@@ -60,8 +60,8 @@ OMITTING = pytest.mark.parametrize(
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_moved_frozen_weight_is_resumed(case, base, ranks):
     def work(rank):
-        whole = case.train(moving_frozen(base))
-        return [same_weights(from_step(case, step, moving_frozen(base)), whole) for step in (2, 4)]
+        uninterrupted = case.train(moving_frozen(base))
+        return [same_weights(from_step(case, step, moving_frozen(base)), uninterrupted) for step in (2, 4)]
 
     assert on_ranks(ranks, work) == [[True, True]] * ranks
 
@@ -146,8 +146,8 @@ def with_trained_norm(model):
 
 def test_trained_weights_and_buffers_of_the_base_are_saved():
     case = LORA.but(wrap=with_trained_norm)
-    whole = case.train(LoopTrainer).model.state_dict()
-    torch.testing.assert_close(from_step(case, 4, LoopTrainer).model.state_dict(), whole, atol=0, rtol=0)
+    uninterrupted = case.train(LoopTrainer).model.state_dict()
+    torch.testing.assert_close(from_step(case, 4, LoopTrainer).model.state_dict(), uninterrupted, atol=0, rtol=0)
 
 
 def test_trainer_s_checkpoint_lacks_them_and_is_refused():
@@ -188,9 +188,9 @@ def adapter(kind, **settings):
 def test_kinds_of_adapter_resume_and_load_their_best(wrap):
     steps = Steps()
     case = scored(LORA.but(wrap=wrap, max_steps=4), [9, 8, 1, 7]).but(label_names=["labels"])
-    whole = given(case, callbacks=lambda: [steps]).train(LoopTrainer)
-    assert steps.held_by(whole) == 3
-    assert same_weights(from_step(case, 2, LoopTrainer), whole)
+    uninterrupted = given(case, callbacks=lambda: [steps]).train(LoopTrainer)
+    assert steps.held_by(uninterrupted) == 3
+    assert same_weights(from_step(case, 2, LoopTrainer), uninterrupted)
 
 
 def test_an_adapter_with_other_layers_is_refused():

@@ -31,8 +31,8 @@ CASE = given(SAVING, train_dataset=lambda: Augmented(TASKS["plain"].rows(52)), d
 )
 
 
-class Promises(TrainerCallback):
-    """No step that `on_save` has announced is ever trained again."""
+class SavedStepsCheck(TrainerCallback):
+    """Checks that no step for which `on_save` was fired is ever trained again."""
 
     def __init__(self, saved):
         self.saved = saved
@@ -52,11 +52,11 @@ class Adding(LoopTrainer):
         Path(f"out/checkpoint-{self.state.global_step}/extra-{self.args.process_index}").write_text("whole")
 
 
-def train(rank, count, meeting, base, started, saved):
+def train(rank, count, rendezvous, base, started, saved):
     if count == 2:
-        ranks.join(rank, meeting)
+        ranks.join(rank, rendezvous)
     with isolated():
-        trainer = given(CASE, callbacks=lambda: [Promises(saved)]).build(base)
+        trainer = given(CASE, callbacks=lambda: [SavedStepsCheck(saved)]).build(base)
         started.value = 1
         try:
             trainer.train(resume_from_checkpoint=True)
@@ -69,8 +69,9 @@ def train(rank, count, meeting, base, started, saved):
 
 def attempt(count, base, saved, seconds, victim):
     """Returns how long it trained, or `None` if the kill came first."""
-    meeting, started = tempfile.mkdtemp(dir=Path.cwd()), FORK.RawValue("i")  # no lock to die with
-    processes = ranks.started(lambda rank: train(rank, count, meeting, base, started, saved), count)
+    # A raw value has no lock that a killed process could leave held.
+    rendezvous, started = tempfile.mkdtemp(dir=Path.cwd()), FORK.RawValue("i")
+    processes = ranks.started(lambda rank: train(rank, count, rendezvous, base, started, saved), count)
     while not started.value and all(process.is_alive() for process in processes):
         time.sleep(0.001)
     began = time.monotonic()
@@ -80,7 +81,7 @@ def attempt(count, base, saved, seconds, victim):
     processes[victim].join()
     assert processes[victim].exitcode in (0, -signal.SIGKILL)
     killed = processes[victim].exitcode != 0
-    for process in processes:  # a launcher ends the others a moment later
+    for process in processes:  # A launcher ends the others a moment later.
         process.join(0.02 if killed else 60)
         process.kill()
         process.join()
@@ -98,7 +99,8 @@ def results(count):
 @pytest.mark.parametrize("background", [False, True], ids=["direct", "background"])
 @pytest.mark.parametrize("count", [1, 2], ids=["one", "two"])
 def test_sigkill_at_random_moments(count, background, kills):
-    CASE.but(max_steps=1, output_dir="imports").train(looping())  # so that no child spends its time on them
+    # This does the imports, so that no child spends its time on them.
+    CASE.but(max_steps=1, output_dir="imports").train(looping())
     duration = attempt(count, LoopTrainer, FORK.RawValue("i"), 120, 0)
     expected, dice, done = results(count), random.Random(f"{count} {background}"), 0
     classes = itertools.cycle([LoopTrainer, Adding])

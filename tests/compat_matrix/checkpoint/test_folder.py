@@ -97,14 +97,14 @@ def test_a_kill_inside_on_save_leaves_a_checkpoint_to_resume(harm):
     assert same_weights(resumed(case), case.but(output_dir="whole").train(LoopTrainer))
 
 
-def with_ballast(model):
+def with_large_tensor(model):
     model.register_buffer("ballast", torch.rand(2**20))
     return model
 
 
 @pytest.mark.parametrize("background", [False, True])
 def test_one_flipped_bit_is_noticed_wherever_it_lies(background):
-    case = SIX.but(wrap=with_ballast)
+    case = SIX.but(wrap=with_large_tensor)
     crashed(case, 2, looping(background_save=background))
     path = weights_file("out/checkpoint-2")
     contents = path.read_bytes()
@@ -115,11 +115,11 @@ def test_one_flipped_bit_is_noticed_wherever_it_lies(background):
 
 
 def test_a_large_file_is_checked_by_the_sum_that_format_1_has():
-    case = SIX.but(wrap=with_ballast)
-    whole, folder = case.train(LoopTrainer), Path("out/checkpoint-4")
+    case = SIX.but(wrap=with_large_tensor)
+    uninterrupted, folder = case.train(LoopTrainer), Path("out/checkpoint-4")
     manifest.Manifest(2, 1, {}, format=1).listing(folder).write(folder / files.MANIFEST)
     assert "added" not in json.loads((folder / files.MANIFEST).read_text())
-    assert same_weights(resumed(case, folder), whole)
+    assert same_weights(resumed(case, folder), uninterrupted)
 
 
 def test_a_checkpoint_that_lost_its_manifest_keeps_its_place_in_the_order():
@@ -147,14 +147,14 @@ def held(folder):
 
 def test_they_outlast_a_second_save_of_the_step_and_then_its_rotation():
     case = given(SIX, callbacks=on_each_save(lambda folder: put(folder, ["samples/by-a-callback.txt"])))
-    whole = case.but(max_steps=12, output_dir="whole").train(LoopTrainer)
+    uninterrupted = case.but(max_steps=12, output_dir="whole").train(LoopTrainer)
     crashed(case.but(max_steps=12), 4)
     put("out/checkpoint-4")
     resumed(case.but(max_steps=12, save_total_limit=2), "out/checkpoint-2")
     assert held("out/checkpoint-4") == sorted(EXPORTS)
     assert steps_saved() == [4, 10, 12]
     shutil.rmtree("out/checkpoint-12")
-    assert same_weights(resumed(case.but(max_steps=12, save_total_limit=2)), whole)
+    assert same_weights(resumed(case.but(max_steps=12, save_total_limit=2)), uninterrupted)
     assert steps_saved() == [4, 10, 12]
 
 
@@ -168,12 +168,12 @@ def test_one_with_a_name_that_trainer_uses_outlasts_later_runs(name):
 
 
 def test_a_second_weights_file_of_theirs_is_kept_and_not_loaded():
-    whole = SIX.train(LoopTrainer)
+    uninterrupted = SIX.train(LoopTrainer)
     (other,) = {"model.safetensors", "pytorch_model.bin"} - {weights_file("out/checkpoint-4").name}
     put("out/checkpoint-4", [other])
     resumed(SIX, "out/checkpoint-2")
     assert Path("out/checkpoint-4", other).read_text() == "the user's"
-    assert same_weights(resumed(SIX, "out/checkpoint-4"), whole)
+    assert same_weights(resumed(SIX, "out/checkpoint-4"), uninterrupted)
 
 
 # One writer
@@ -239,9 +239,9 @@ def test_without_locks_a_second_trainer_on_the_same_machine_is_still_refused(mon
 def test_nodes_that_save_each_for_itself_may_share_a_folder():
     def work(rank):
         case = SAVING.but(rows=48, save_on_each_node=True, save_total_limit=1)
-        whole = case.but(output_dir="whole").train(LoopTrainer)
+        uninterrupted = case.but(output_dir="whole").train(LoopTrainer)
         crashed(case, 5)
-        return same_weights(resumed(case), whole)
+        return same_weights(resumed(case), uninterrupted)
 
     assert on_two_ranks(work, nodes=2) == [True, True]
 
@@ -275,12 +275,12 @@ def test_a_bucket_mount(renames_files, background, monkeypatch):
         scored(SIX, [9, 1, 8, 7, 6, 5]).but(save_total_limit=3),
         looping(background_save=background, eval_csv="e.csv"),
     )
-    whole = case.but(output_dir="whole").train(base)
+    uninterrupted = case.but(output_dir="whole").train(base)
     like_a_bucket(monkeypatch, renames_files)
     crashed(case, 2, base)
     put("out/checkpoint-2")
     crashed(case, 4, base)  # It saves steps 1 and 2 again.
-    assert same_weights(resumed(case, base=base), whole)
+    assert same_weights(resumed(case, base=base), uninterrupted)
     assert sorted(os.listdir("out")) == ["checkpoint-2", "checkpoint-5", "checkpoint-6"]
     assert set(EXPORTS) < set(held("out/checkpoint-2"))
     with isolated():
@@ -295,7 +295,7 @@ def test_a_bucket_mount(renames_files, background, monkeypatch):
 @pytest.mark.skipif(stock.between("4.36", "4.39"), reason="Trainer itself renames on these releases")
 def test_a_kill_at_any_moment_of_saving_a_step_again_without_renames(monkeypatch):
     case = SIX.but(max_steps=3, save_total_limit=1)
-    whole = case.but(output_dir="whole").train(LoopTrainer)
+    uninterrupted = case.but(output_dir="whole").train(LoopTrainer)
     crashed(case.but(output_dir="first"), 2)
     like_a_bucket(monkeypatch, renames_files=False)
 
@@ -319,7 +319,7 @@ def test_a_kill_at_any_moment_of_saving_a_step_again_without_renames(monkeypatch
         shutil.rmtree("out", ignore_errors=True)
         shutil.copytree("first", "out")
         code = forked(save_again, count)
-        assert same_weights(resumed(case), whole), count
+        assert same_weights(resumed(case), uninterrupted), count
         if code == 0:
             break
     assert count > 30
@@ -333,7 +333,7 @@ def test_a_full_disk_is_named_with_the_folder_and_the_last_good_checkpoint(backg
         save(state, path, *args, **kwargs)
         if isinstance(state, dict) and "param_groups" in state and "checkpoint-4" in str(path):
             os.truncate(path, 100)
-            save(state, "/dev/full")  # which raises on some releases of torch only
+            save(state, "/dev/full")  # This raises on some releases of torch only.
 
     def work(rank):
         with pytest.raises(OSError, match=r"No space left .* out\. Step 4 .* checkpoint is out/checkpoint-2") as caught:
@@ -370,9 +370,9 @@ def test_a_save_reads_and_writes_no_more_when_many_checkpoints_are_kept(limit, m
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_auto_starts_afresh_and_then_resumes(ranks):
     def work(rank):
-        whole = SIX.but(drive=lambda trainer: trainer.train("auto"), output_dir="whole").train(LoopTrainer)
+        uninterrupted = SIX.but(drive=lambda trainer: trainer.train("auto"), output_dir="whole").train(LoopTrainer)
         crashed(SIX, 3)
-        return same_weights(resumed(SIX, "auto"), whole), steps_saved("whole")
+        return same_weights(resumed(SIX, "auto"), uninterrupted), steps_saved("whole")
 
     assert on_ranks(ranks, work) == [(True, [2, 4, 6])] * ranks
 
@@ -380,5 +380,5 @@ def test_auto_starts_afresh_and_then_resumes(ranks):
 def test_auto_never_starts_afresh_over_damaged_work():
     crashed(SIX, 2)
     os.truncate(weights_file("out/checkpoint-2"), 10)
-    with pytest.raises(ValueError, match="No whole checkpoint is left"):
+    with pytest.raises(ValueError, match="No complete checkpoint is left"):
         resumed(SIX, "auto")

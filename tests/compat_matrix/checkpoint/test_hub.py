@@ -26,11 +26,11 @@ class FakeHub:
 
     def upload_folder(self, folder_path, commit_message, path_in_repo=None, run_as_future=False, **options):
         files = sorted(path.name for path in Path(folder_path).iterdir() if not OUR_FILES.fullmatch(path.name))
-        files = [name for name in files if "checkpoint-" not in name]  # 4.36 to 4.38 push before they rename
+        files = [name for name in files if "checkpoint-" not in name]  # 4.36 to 4.38 push before they rename.
         assert path_in_repo is None or validation.fault(Path(folder_path)) is None
 
         def upload():
-            time.sleep(0.1)  # still running when training ends, unless the loop waits
+            time.sleep(0.1)  # The upload is still running when training ends, unless the loop waits.
             self.commits.append((commit_message, path_in_repo, files))
 
         future = self.pool.submit(upload)
@@ -65,7 +65,8 @@ def test_samples_of_the_training_data_are_not_uploaded():
             return collate(rows)
 
     Path("out").mkdir()
-    Path("out/samples.jsonl").write_text(json.dumps({"step": 1, "prompt": "w2", "output": "w3"}) + "\n")  # from 0.1
+    # Release 0.1 wrote this file.
+    Path("out/samples.jsonl").write_text(json.dumps({"step": 1, "prompt": "w2", "output": "w3"}) + "\n")
     given(Case("causal").but(max_steps=2), data_collator=Collator).train(looping(sample_steps=2, sample_tokens=2))
     assert len(Path("out/_samples.jsonl").read_text().splitlines()) == 2
     assert list(filter_repo_objects(os.listdir("out"), ignore_patterns=["_*", "checkpoint-*"])) == []

@@ -47,7 +47,7 @@ def reloaded(model):
 
 
 def mixtral():
-    return tiny("mixtral", use_cache=False, num_local_experts=11)  # so that expert 10 must not sort before 2
+    return tiny("mixtral", use_cache=False, num_local_experts=11)  # Expert 10 must not sort before 2.
 
 
 CONVERTED = {
@@ -71,8 +71,8 @@ EACH_CONVERSION = pytest.mark.parametrize("build", CONVERTED.values(), ids=CONVE
 @EACH_CONVERSION
 @pytest.mark.parametrize("writer", [LoopTrainer, Trainer])
 def test_a_resume_undoes_the_model_s_conversion(build, writer):
-    whole = converted(build).train(writer)
-    assert same_weights(resumed(converted(build).but(output_dir="again"), "out/checkpoint-2"), whole)
+    uninterrupted = converted(build).train(writer)
+    assert same_weights(resumed(converted(build).but(output_dir="again"), "out/checkpoint-2"), uninterrupted)
 
 
 @EACH_CONVERSION
@@ -84,26 +84,26 @@ def test_so_does_loading_the_best_model(build):
 
 @EACH_CONVERSION
 def test_so_does_a_session(build):
-    whole = converted(build).train(LoopTrainer)
+    uninterrupted = converted(build).train(LoopTrainer)
     with isolated():
         session = opened(converted(build))
         session.load_weights("out/checkpoint-4")
-    assert same_weights(session, whole)
+    assert same_weights(session, uninterrupted)
 
 
 @stock.needs("5.14", "the stored checkpoint's names")
 @pytest.mark.parametrize("name", sorted(path.name for path in FORMATS.glob("experts-*")))
 def test_stored_experts_are_loaded(name):
-    whole = stored.experts().but(output_dir="whole").train(LoopTrainer)
+    uninterrupted = stored.experts().but(output_dir="whole").train(LoopTrainer)
     shutil.copytree(FORMATS / name, "out")
-    torch.testing.assert_close(flat(resumed(stored.experts()).model), flat(whole.model), atol=1e-6, rtol=0)
+    torch.testing.assert_close(flat(resumed(stored.experts()).model), flat(uninterrupted.model), atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("keeps_manifest", [True, False])
 @pytest.mark.parametrize("build", [CONVERTED["experts"], CONVERTED["a renamed head"]])
 def test_a_checkpoint_that_the_user_has_resharded(build, keeps_manifest):
     case, folder = converted(build), Path("out/checkpoint-2")
-    whole = case.but(output_dir="whole").train(LoopTrainer)
+    uninterrupted = case.but(output_dir="whole").train(LoopTrainer)
     model = crashed(case, 2).model
     for path in folder.iterdir():
         if files.is_model(path.name) or (path.name == files.MANIFEST and not keeps_manifest):
@@ -112,7 +112,7 @@ def test_a_checkpoint_that_the_user_has_resharded(build, keeps_manifest):
     model.save_pretrained(folder, max_shard_size="9KB")
     shards = sorted(folder.glob("*-of-*"))
     assert len(shards) > 3
-    assert same_weights(resumed(case.but(output_dir="again"), folder), whole)
+    assert same_weights(resumed(case.but(output_dir="again"), folder), uninterrupted)
     shards[1].unlink()
     with pytest.raises(ValueError, match=f"{shards[1].name} is missing"):
         resumed(case, folder)
@@ -172,17 +172,19 @@ def test_a_subclass_s_own_save_may_leave_frozen_weights_out():
             super()._save(output_dir, trained)
 
     case = SHORT.but(wrap=lambda model: (model.layers[0].requires_grad_(False), model)[1])
-    whole = case.train(OnlyTrained)
-    assert same_weights(case.but(drive=lambda trainer: trainer.train("out/checkpoint-2")).train(OnlyTrained), whole)
+    uninterrupted = case.train(OnlyTrained)
+    assert same_weights(
+        case.but(drive=lambda trainer: trainer.train("out/checkpoint-2")).train(OnlyTrained), uninterrupted
+    )
 
 
 @stock.needs("4.43", "saving a compiled model")
 def test_a_model_may_be_compiled_in_only_one_of_the_runs():
-    whole = SHORT.train(LoopTrainer)
+    uninterrupted = SHORT.train(LoopTrainer)
     path = Path("out/checkpoint-2/model.safetensors")
     save_file({f"_orig_mod.{name}": each for name, each in load_file(path).items()}, path)
     path.with_name(files.MANIFEST).unlink()
-    assert same_weights(resumed(SHORT, "out/checkpoint-2"), whole)
+    assert same_weights(resumed(SHORT, "out/checkpoint-2"), uninterrupted)
 
 
 class Centred(Regressor):

@@ -36,18 +36,18 @@ def test_a_skipped_update_leaves_the_buffers_as_if_its_window_had_not_been_there
 
     case = sgd_case("plain", wrap=wrap, rows=24, per_device_train_batch_size=2, gradient_accumulation_steps=2)
     rows, start = case.data(), bad // 4 * 4
-    spoilt = [
+    with_bad_value = [
         {**row, column: [math.nan] * 4 if column == "x" else math.nan} if i == bad else row
         for i, row in enumerate(rows)
     ]
     if layer is Average and column == "labels" and bad == 0:
         pytest.skip("a buffer that the first window made, with finite values, is kept")
-    got = given(case, train_dataset=lambda: spoilt).train(LoopTrainer)
+    got = given(case, train_dataset=lambda: with_bad_value).train(LoopTrainer)
     expected = given(case, train_dataset=lambda: rows[:start] + rows[start + 4 :]).train(LoopTrainer)
     torch.testing.assert_close(got.model.state_dict(), expected.model.state_dict(), atol=0, rtol=0)
 
 
-def spoiling(step, value=math.nan, base=LoopTrainer):
+def corrupting(step, value=math.nan, base=LoopTrainer):
     class Spoils(base):
         def optimizer_step(self, run, window):
             super().optimizer_step(run, window)
@@ -65,7 +65,7 @@ def test_such_weights_end_the_run_and_push_out_no_checkpoint(step, value, ranks)
             rf"layers\.0\.bias is not finite .* after step {step if value != math.inf else 4}, .* is out/checkpoint-2"
         )
         with pytest.raises(RuntimeError, match=words):
-            SAVING.but(save_total_limit=1).train(spoiling(step, value, looping(background_save=ranks == 1)))
+            SAVING.but(save_total_limit=1).train(corrupting(step, value, looping(background_save=ranks == 1)))
         return steps_saved()
 
     assert on_ranks(ranks, work) == [[2]] * ranks
@@ -78,13 +78,13 @@ def test_nor_are_they_returned_from_the_last_step_or_saved_as_the_model():
         with pytest.raises(RuntimeError, match=r"is not finite .*, so it is not saved"):
             trainer.save_model("final")
 
-    SAVING.but(max_steps=3, save_strategy="no", drive=drive).train(spoiling(3))
+    SAVING.but(max_steps=3, save_strategy="no", drive=drive).train(corrupting(3))
     assert not os.path.exists("final")
 
 
 def test_nor_by_a_session():
     with isolated():
-        session = fed(opened(SAVING, spoiling(1)), [SAVING.data()])
+        session = fed(opened(SAVING, corrupting(1)), [SAVING.data()])
         for call in (session.save_state, session.export_weights, lambda folder: session.close()):
             with pytest.raises(RuntimeError, match="is not finite"):
                 call("folder")
@@ -92,7 +92,7 @@ def test_nor_by_a_session():
 
 
 def test_a_run_that_applies_everything_goes_on_without_saving_them(caplog):
-    trainer = SAVING.but(save_total_limit=1).train(spoiling(3, base=looping(nonfinite="stock")))
+    trainer = SAVING.but(save_total_limit=1).train(corrupting(3, base=looping(nonfinite="stock")))
     assert (trainer.state.global_step, steps_saved()) == (12, [2])
     assert "Step 4 is not saved" in caplog.text
 

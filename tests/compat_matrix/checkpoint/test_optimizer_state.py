@@ -62,8 +62,8 @@ CHANGES = pytest.mark.parametrize("change", [new_optimizer, new_schedule, new_gr
 @CHANGES
 def test_what_init_state_rebuilds_gets_the_saved_state(change):
     base = changing(change, on_resume=True)
-    whole = assert_resumes_exactly(PARTLY_FROZEN, base, steps=[3, 4, 6])
-    assert same_weights(resumed(PARTLY_FROZEN, "from-4/checkpoint-6", base), whole)
+    uninterrupted = assert_resumes_exactly(PARTLY_FROZEN, base, steps=[3, 4, 6])
+    assert same_weights(resumed(PARTLY_FROZEN, "from-4/checkpoint-6", base), uninterrupted)
 
 
 @CHANGES
@@ -154,9 +154,9 @@ def with_scaler(case):
 @NEEDS_SCALER
 def test_the_scaler_is_saved_and_applies_to_a_new_optimizer():
     base = changing(new_optimizer, on_resume=True)
-    whole = with_scaler(EIGHT).train(base)
-    assert whole.accelerator.scaler.get_scale() == 64
-    torch.testing.assert_close(flat(whole.model), flat(EIGHT.but(output_dir="unscaled").train(base).model))
+    uninterrupted = with_scaler(EIGHT).train(base)
+    assert uninterrupted.accelerator.scaler.get_scale() == 64
+    torch.testing.assert_close(flat(uninterrupted.model), flat(EIGHT.but(output_dir="unscaled").train(base).model))
     again = with_scaler(EIGHT.but(seed=9, drive=lambda trainer: trainer.train("out/checkpoint-5"))).train(base)
     assert again.accelerator.scaler.get_scale() == 64
 

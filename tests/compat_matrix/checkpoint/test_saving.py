@@ -39,7 +39,7 @@ SHORT = SAVING.but(max_steps=6, save_total_limit=1)
 
 
 class Extras(LoopTrainer):
-    """Writes a file by the final path before stock's save and one after it, and needs both to resume."""
+    """Writes a file by the final path before Trainer's save and one after it, and needs both to resume."""
 
     files = ("before.txt", "after.txt")
 
@@ -51,7 +51,7 @@ class Extras(LoopTrainer):
         super()._save_checkpoint(model, trial, *args, **kwargs)
         assert (folder / "trainer_state.json").exists()
         with (folder / "after.txt").open("w") as file:
-            os.makedirs(folder / "more", exist_ok=True)  # a moment to die with the file still empty
+            os.makedirs(folder / "more", exist_ok=True)  # A kill here finds the file still empty.
             file.write("whole")
 
     def init_state(self, run):
@@ -108,25 +108,25 @@ def full_disk():
     ],
     ids=["killed", "killed saving twice", "killed in the background", "full disk"],
 )
-def test_a_failure_at_any_file_operation_leaves_a_whole_checkpoint(base, fail):
-    whole = SHORT.but(output_dir="whole").train(base)
+def test_a_failure_at_any_file_operation_leaves_a_complete_checkpoint(base, fail):
+    uninterrupted = SHORT.but(output_dir="whole").train(base)
     starts = []
     for count in itertools.count(1):
         shutil.rmtree("out", ignore_errors=True)
         code = forked(failing_at_operation, count, base, fail)
         assert code in ((0, -signal.SIGKILL) if fail is kill else (0, 3, 4))
-        if base is LoopTrainer:  # even stock's way of finding one works
+        if base is LoopTrainer:  # Even Trainer's way of finding a checkpoint works.
             assert validation.fault(Path(get_last_checkpoint("out"))) is None
         steps = Steps()
         again = resumed(given(SHORT, callbacks=lambda steps=steps: [steps]), base=base)
-        assert same_weights(again, whole), count
-        assert history(again) == history(whole), count
+        assert same_weights(again, uninterrupted), count
+        assert history(again) == history(uninterrupted), count
         assert sorted(os.listdir("out")) == ["checkpoint-6"]
         starts.append(min(steps.weights) - 1)
         if code == 0:
             break
     assert set(starts) == {2, 4}
-    assert fail is full_disk or starts == sorted(starts)  # once a save counts, it is never lost again
+    assert fail is full_disk or starts == sorted(starts)  # Once a save is committed, it is never lost again.
 
 
 def test_files_are_synced_before_they_count_and_the_old_checkpoint_goes_last(monkeypatch):
@@ -150,10 +150,10 @@ def test_a_subclass_may_write_the_whole_checkpoint_itself_or_none():
                 Trainer._save_checkpoint(self, *args, **kwargs)
 
     case = SAVING.but(max_steps=6)
-    whole = case.train(Own)
+    uninterrupted = case.train(Own)
     assert sorted(os.listdir("out")) == ["checkpoint-2", "checkpoint-4"]
     assert manifest.read(Path("out/checkpoint-4")).files.keys() > {"looptrainer_state.safetensors"}
-    assert same_weights(resumed(case, base=Own), whole)
+    assert same_weights(resumed(case, base=Own), uninterrupted)
 
 
 def test_callbacks_may_add_and_delete_files():
@@ -167,9 +167,9 @@ def test_callbacks_may_add_and_delete_files():
             assert validation.fault(Path(f"out/checkpoint-{state.global_step}")) is None
             os.remove(f"out/checkpoint-{state.global_step}/training_args.bin")
 
-    whole = given(SAVING, callbacks=lambda: [Editing()]).train(LoopTrainer)
+    uninterrupted = given(SAVING, callbacks=lambda: [Editing()]).train(LoopTrainer)
     assert Path("out/checkpoint-4/early.txt").read_text() == "kept"
-    assert same_weights(resumed(SAVING, "out/checkpoint-4"), whole)
+    assert same_weights(resumed(SAVING, "out/checkpoint-4"), uninterrupted)
 
 
 def test_a_save_outside_of_train():
@@ -193,7 +193,7 @@ def blank(path):
 )
 def test_a_damaged_checkpoint_is_refused_by_name_or_passed_over(writer, damage, caplog):
     case = SAVING.but(max_steps=6)
-    whole = case.but(output_dir="whole").train(writer)
+    uninterrupted = case.but(output_dir="whole").train(writer)
     crashed(case.but(output_dir="first"), 4, writer)
     for name in os.listdir("first/checkpoint-4"):
         if damage is Path.unlink and name in (files.MANIFEST, "training_args.bin"):
@@ -204,18 +204,18 @@ def test_a_damaged_checkpoint_is_refused_by_name_or_passed_over(writer, damage, 
         with pytest.raises(ValueError, match=f"checkpoint-4 can't be resumed: {name} is"):
             resumed(case, "out/checkpoint-4")
         caplog.clear()
-        assert same_weights(resumed(case), whole)
+        assert same_weights(resumed(case), uninterrupted)
         assert f"checkpoint-2. Passed over checkpoint-4: {name} is" in caplog.text
 
 
 def test_without_its_manifest_a_checkpoint_is_taken_as_it_is():
-    whole = SAVING.train(LoopTrainer)
+    uninterrupted = SAVING.train(LoopTrainer)
     for name in (files.MANIFEST, "training_args.bin"):
         Path("out/checkpoint-8", name).unlink()
-    assert same_weights(resumed(SAVING, "out/checkpoint-8"), whole)
+    assert same_weights(resumed(SAVING, "out/checkpoint-8"), uninterrupted)
 
 
-def test_stock_s_checkpoint_without_its_optimizer_is_refused_until_the_scheduler_goes_too():
+def test_trainer_s_checkpoint_without_its_optimizer_is_refused_until_the_scheduler_goes_too():
     crashed(SAVING, 2, Trainer)
     os.remove("out/checkpoint-2/optimizer.pt")
     with pytest.raises(ValueError, match=r"optimizer\.pt is missing .* delete scheduler\.pt too"):
@@ -239,10 +239,10 @@ def test_nothing_to_resume(checkpoint, message):
 
 @pytest.mark.parametrize(("older", "newer"), list(itertools.product([LoopTrainer, Trainer], repeat=2)))
 def test_the_run_that_saved_last_is_resumed(older, newer, caplog):
-    whole = SAVING.but(output_dir="whole").train(newer)
+    uninterrupted = SAVING.but(output_dir="whole").train(newer)
     SAVING.but(seed=5).train(older)
     crashed(SAVING, 4, newer)
-    assert same_weights(resumed(SAVING), whole)
+    assert same_weights(resumed(SAVING), uninterrupted)
     assert "checkpoint-12: it is from an earlier run" in caplog.text
 
 
@@ -251,11 +251,11 @@ def test_an_older_run_never_stands_in_for_a_damaged_one(older):
     SAVING.but(seed=5).train(older)
     crashed(SAVING.but(save_steps=5), 5)
     truncate(Path("out/checkpoint-5/optimizer.pt"))
-    with pytest.raises(ValueError, match=r"No whole checkpoint is left.*checkpoint-5: optimizer\.pt is damaged"):
+    with pytest.raises(ValueError, match=r"No complete checkpoint is left.*checkpoint-5: optimizer\.pt is damaged"):
         resumed(SAVING)
 
 
-def test_stock_s_checkpoints_keep_their_order_when_a_copy_scrambles_the_times():
+def test_trainer_s_checkpoints_keep_their_order_when_a_copy_scrambles_the_times():
     crashed(SAVING, 6, Trainer)
     os.utime("out/checkpoint-6/trainer_state.json", (0, 0))
     steps = Steps()
@@ -307,7 +307,7 @@ def test_the_best_is_kept_and_loaded(limit, kept):
     ("scores", "best"), [([9, 8, 1, 2, 7, 9], 4), ([1, 8, 9, 4, 9, 3], 6), ([9, 2, 9, 9, 1, 9], 2)]
 )
 def test_the_best_of_those_saved_is_loaded(scores, best):
-    SIX.but(seed=5, save_steps=1).train(LoopTrainer)  # another run's checkpoint for every step
+    SIX.but(seed=5, save_steps=1).train(LoopTrainer)  # This leaves another run's checkpoint for every step.
     assert loaded_step(scored(SIX, scores).but(save_steps=2)) == best
     assert json.loads(Path("out/checkpoint-6/trainer_state.json").read_text())["best_model_checkpoint"] == os.path.join(
         "out", f"checkpoint-{best}"
@@ -325,8 +325,8 @@ def test_the_best_is_found_after_the_folder_has_moved(writer, move):
 
 
 def test_a_damaged_best_gives_way_to_the_next_best(caplog):
-    spoil = calling("on_step_end", 6, lambda: blank(weights_file("out/checkpoint-2")))
-    assert loaded_step(given(scored(SIX, [9, 1, 8, 2, 6, 5]), callbacks=lambda: [spoil])) == 4
+    damage_best = calling("on_step_end", 6, lambda: blank(weights_file("out/checkpoint-2")))
+    assert loaded_step(given(scored(SIX, [9, 1, 8, 2, 6, 5]), callbacks=lambda: [damage_best])) == 4
     assert "checkpoint-2, can't be used: " in caplog.text
 
 
@@ -338,13 +338,13 @@ def test_two_nodes_with_folders_of_their_own_resume_from_the_step_that_both_have
     def work(rank):
         base = looping(Extras, background_save=background)
         case = SAVING.but(save_on_each_node=True, output_dir=f"node-{rank}", rows=48, save_total_limit=2)
-        whole = case.but(output_dir=f"whole-{rank}").train(base)
+        uninterrupted = case.but(output_dir=f"whole-{rank}").train(base)
         crashed(case.but(save_total_limit=None), 5, base)
         assert steps_saved(f"node-{rank}") == [2, 4]
         if rank == 1:
             truncate(Path("node-1/checkpoint-4/optimizer.pt"))
         steps = Steps()
-        assert same_weights(resumed(given(case, callbacks=lambda: [steps]), base=base), whole)
+        assert same_weights(resumed(given(case, callbacks=lambda: [steps]), base=base), uninterrupted)
         return min(steps.weights), sorted(os.listdir(f"node-{rank}"))
 
     assert on_two_ranks(work, nodes=2) == [(3, ["checkpoint-10", "checkpoint-12"])] * 2
@@ -353,9 +353,9 @@ def test_two_nodes_with_folders_of_their_own_resume_from_the_step_that_both_have
 def test_two_nodes_that_share_a_folder_write_in_place():
     def work(rank):
         case = SAVING.but(rows=48, save_total_limit=1)
-        whole = case.but(output_dir="whole").train(LoopTrainer)
+        uninterrupted = case.but(output_dir="whole").train(LoopTrainer)
         crashed(case, 5)
-        return same_weights(resumed(case), whole), steps_saved()
+        return same_weights(resumed(case), uninterrupted), steps_saved()
 
     assert on_two_ranks(work, nodes=2) == [(True, [12])] * 2
 

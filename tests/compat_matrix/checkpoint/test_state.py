@@ -66,10 +66,10 @@ def test_restored_whenever_it_is_registered_and_per_process(when, ranks):
     assert on_ranks(ranks, work) == [[(rank, step) for step in range(6)] for rank in range(ranks)]
 
 
-def test_stock_resumes_such_a_checkpoint_and_the_other_way_round(caplog):
-    case = sgd_case("plain", **SAVING, rows=22).healthy()  # stock's resume may lose a short window
-    whole = case.train(noting("init_state"))
-    assert torch.equal(flat(resuming(case, 1).train(Trainer).model), flat(whole.model))
+def test_trainer_resumes_such_a_checkpoint_and_the_other_way_round(caplog):
+    case = sgd_case("plain", **SAVING, rows=22).healthy()  # Trainer's resume may lose a short window.
+    uninterrupted = case.train(noting("init_state"))
+    assert torch.equal(flat(resuming(case, 1).train(Trainer).model), flat(uninterrupted.model))
     assert resuming(case, 2, "again").but(output_dir="third").train(noting("init_state")).notes.lines[0] == (0, 2)
     assert "no state for 'notes'" in caplog.text
 
@@ -111,7 +111,7 @@ class Switching(LoopTrainer):
             run.dataloader = self.other
 
     def windows(self, run):
-        self.choose(run)  # for a resumed run
+        self.choose(run)  # A resumed run has to switch too.
         for window in super().windows(run):
             yield window
             self.choose(run)
@@ -122,10 +122,10 @@ def test_data_replaced_between_windows():
     batches = chunks(OTHER, 4)
     # The first epoch keeps its length of seven batches; later ones have the new data's ten.
     windows = [windows_of(case)[0], batches[:3], batches[3:4], *chunks(batches, 3), *chunks(batches, 3)[:2]]
-    whole = case.train(Switching)
-    assert error(case, whole.model, plain_loop(case, windows)[0]) < 1e-5
+    uninterrupted = case.train(Switching)
+    assert error(case, uninterrupted.model, plain_loop(case, windows)[0]) < 1e-5
     for step in (2, 3, 5, 8):
-        assert torch.equal(flat(resuming(case, step).train(Switching).model), flat(whole.model)), step
+        assert torch.equal(flat(resuming(case, step).train(Switching).model), flat(uninterrupted.model)), step
 
 
 def test_data_drawn_at_random_for_each_epoch_resumes_exactly():
@@ -135,9 +135,9 @@ def test_data_drawn_at_random_for_each_epoch_resumes_exactly():
             super().run_epoch(run)
 
     case = sgd_case("causal", max_steps=4, dropout=0.2, **SAVING)
-    whole = case.train(Sampling)
-    assert whole.state.epoch == whole.state.global_step == 4
-    assert torch.equal(flat(resuming(case, 3).train(Sampling).model), flat(whole.model))
+    uninterrupted = case.train(Sampling)
+    assert uninterrupted.state.epoch == uninterrupted.state.global_step == 4
+    assert torch.equal(flat(resuming(case, 3).train(Sampling).model), flat(uninterrupted.model))
 
 
 class Declining(LoopTrainer):
@@ -165,6 +165,6 @@ def test_own_and_declined_updates_under_fp16():
             descend(self.model.parameters(), [parameter.grad for parameter in self.model.parameters()])
 
     case = sgd_case("plain", fp16=True, drive=with_scaler)
-    assert error(case, case.train(ByHand).model, plain_loop(case)[0]) < 1e-2  # half precision
+    assert error(case, case.train(ByHand).model, plain_loop(case)[0]) < 1e-2  # The tolerance allows for half precision.
     trainer = case.but(max_grad_norm=1.0).train(Declining)
     assert (trainer.state.global_step, trainer.lr_scheduler.last_epoch) == (6, 4)
