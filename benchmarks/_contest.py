@@ -9,7 +9,7 @@ import sys
 
 
 def peak_memory():
-    """This process's, in GB."""
+    """This process's peak resident memory, in GB."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e9 if sys.platform == "darwin" else 1e6)
 
 
@@ -20,7 +20,7 @@ def command_line(description, rounds=3):
     return parser
 
 
-def compete(contenders, rounds, *arguments):
+def run_rounds(contenders, rounds, *arguments):
     """Each contender's figures, one dict per round. The script is started again with `--only` and `arguments`."""
     results = {name: [] for name in contenders}
     for _ in range(rounds):
@@ -38,7 +38,7 @@ def median(runs, figure):
 
 
 def print_table(results, digits=2):
-    """Ratios are of medians, to the first contender's."""
+    """Print a Markdown table of medians and ranges, each with its ratio to the first contender's median."""
     first = next(iter(results.values()))
     print("| | " + " | ".join(first[0]) + " |\n" + "| --- " * (len(first[0]) + 1) + "|")
     for name, runs in results.items():
@@ -50,10 +50,10 @@ def print_table(results, digits=2):
         print(f"| {name} | " + " | ".join(cells) + " |", flush=True)
 
 
-def contest(description, contenders, measure, rounds=3):
-    """`measure(name)` returns a dict of figures."""
+def run_benchmark(description, contenders, measure, rounds=3):
+    """Run a whole benchmark from the command line. `measure(name)` returns a dict of figures."""
     options = command_line(description, rounds).parse_args()
     if options.only:
         print(json.dumps(measure(options.only)))
     else:
-        print_table(compete(contenders, options.rounds))
+        print_table(run_rounds(contenders, options.rounds))

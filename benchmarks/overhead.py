@@ -8,7 +8,7 @@ import tempfile
 import time
 
 import torch
-from _contest import command_line, compete, print_table
+from _contest import command_line, print_table, run_rounds
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, default_data_collator
 
 from looptrainer import LoopTrainer
@@ -24,7 +24,7 @@ WORKLOADS = {
 }
 
 
-class Least(Trainer):
+class MinimalTrainer(Trainer):
     """Only the calls that subclasses and callbacks count on: no logging, no checks, nothing for a resume."""
 
     def train(self):
@@ -50,7 +50,7 @@ class Least(Trainer):
             fire("on_optimizer_step", "on_step_end")
 
 
-TRAINERS = {"stock": Trainer, "LoopTrainer": LoopTrainer, "stock's methods alone": Least}
+TRAINERS = {"Trainer": Trainer, "LoopTrainer": LoopTrainer, "Trainer's methods alone": MinimalTrainer}
 
 
 def adamw(model):
@@ -79,7 +79,7 @@ def clock():
 
 
 def measure(name, workload):
-    torch.set_num_threads(1)  # a second thread adds only noise at this size
+    torch.set_num_threads(1)  # A second thread adds only noise at this size.
     layers, hidden, accumulation, updates = WORKLOADS[workload]
     sizes = {"hidden_size": hidden, "intermediate_size": 2 * hidden, "num_hidden_layers": layers}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=128, num_attention_heads=2, use_cache=False, **sizes)).to(DEVICE)
@@ -87,13 +87,13 @@ def measure(name, workload):
     rows = [{"input_ids": ids, "labels": ids} for ids in tokens]
     optimizer, bare, times = adamw(model), bare_loop(copy.deepcopy(model), rows, accumulation), []
 
-    def take_turns(*_):
+    def run_bare_update(*_):
         """The machine's speed drifts by more than a loop adds, so the two loops alternate update by update."""
         began = clock()
         next(bare)
         times.append((began, clock()))
 
-    optimizer.register_step_post_hook(take_turns)
+    optimizer.register_step_post_hook(run_bare_update)
     with tempfile.TemporaryDirectory() as folder:
         args = TrainingArguments(
             folder,
@@ -106,10 +106,14 @@ def measure(name, workload):
             dataloader_pin_memory=False,
         )
         TRAINERS[name](model, args, train_dataset=rows, optimizers=(optimizer, None)).train()
-    turns = list(zip(times[WARM_UP:], times[WARM_UP + 1 :], strict=False))
-    own = statistics.median((began - before) - (ended - began) for (_, before), (began, ended) in turns)
+    intervals = list(zip(times[WARM_UP:], times[WARM_UP + 1 :], strict=False))
+    overhead = statistics.median((began - before) - (ended - began) for (_, before), (began, ended) in intervals)
     bare_time = statistics.median(ended - began for began, ended in times[WARM_UP:])
-    return {"own ms per update": own, "bare ms per update": bare_time, "own over bare": own / bare_time}
+    return {
+        "overhead ms per update": overhead,
+        "bare ms per update": bare_time,
+        "overhead over bare": overhead / bare_time,
+    }
 
 
 def main():
@@ -121,7 +125,7 @@ def main():
         return
     for workload in options.workload:
         print(f"\n{workload}, on {DEVICE}\n")
-        print_table(compete(TRAINERS, options.rounds, "--workload", workload))
+        print_table(run_rounds(TRAINERS, options.rounds, "--workload", workload))
 
 
 if __name__ == "__main__":

@@ -9,17 +9,17 @@ import tempfile
 import time
 from pathlib import Path
 
-from _contest import command_line, compete, peak_memory, print_table
+from _contest import command_line, peak_memory, print_table, run_rounds
 
 MODEL, FORMATS = "HuggingFaceTB/SmolLM2-135M-Instruct", ["jsonl", "json", "csv", "parquet"]
 
 
 def write(path, count):
-    dice = random.Random(0)
-    words = ["".join(dice.choices(string.ascii_lowercase, k=dice.randint(2, 7))) for _ in range(2000)]
-    rows = [{key: " ".join(dice.choices(words, k=40)) for key in ("question", "answer")} for _ in range(count)]
-    for row in rows:  # makes the file large enough to show in the memory, if it were held there
-        row["notes"] = dice.randbytes(2000).hex()
+    rng = random.Random(0)
+    words = ["".join(rng.choices(string.ascii_lowercase, k=rng.randint(2, 7))) for _ in range(2000)]
+    rows = [{key: " ".join(rng.choices(words, k=40)) for key in ("question", "answer")} for _ in range(count)]
+    for row in rows:  # This makes the file large enough to show in memory, if it were held there.
+        row["notes"] = rng.randbytes(2000).hex()
     if path.suffix == ".parquet":
         import pandas as pd
 
@@ -34,11 +34,13 @@ def write(path, count):
 def measure(path):
     from looptrainer.finetune import FinetuneConfig
     from looptrainer.finetune._preview import previewed
-    from looptrainer.finetune._progress import Line
+    from looptrainer.finetune._progress import ProgressChannel
 
     began = []
-    line = Line([lambda progress: progress.message.startswith("Reading") and began.append(time.perf_counter())])
-    with previewed(FinetuneConfig(model=MODEL, data=path), line):
+    channel = ProgressChannel(
+        [lambda progress: progress.message.startswith("Reading") and began.append(time.perf_counter())]
+    )
+    with previewed(FinetuneConfig(model=MODEL, data=path), channel):
         return {"seconds": time.perf_counter() - began[0], "peak GB": peak_memory()}
 
 
@@ -59,7 +61,9 @@ def main():
                 (writer := multiprocessing.Process(target=write, args=(path, count))).start()
                 writer.join()
             print(f"\n{kind}: {' and '.join(f'{path.stat().st_size / 1e6:.0f}' for path in paths.values())} MB\n")
-            print_table(compete([path.name for path in paths.values()], options.rounds, "--folder", folder), digits=3)
+            print_table(
+                run_rounds([path.name for path in paths.values()], options.rounds, "--folder", folder), digits=3
+            )
 
 
 if __name__ == "__main__":

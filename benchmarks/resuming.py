@@ -1,16 +1,16 @@
-"""How long `train()` takes to get back to step 400 of an epoch, where stock's resume is exact too."""
+"""How long `train()` takes to get back to step 400 of an epoch, where Trainer's resume is exact too."""
 
 import tempfile
 import time
 
 import torch
-from _contest import contest
+from _contest import run_benchmark
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from looptrainer import LoopTrainer
 
 STEP, BATCH = 400, 8
-CONTENDERS = {"stock": Trainer, "LoopTrainer": LoopTrainer}
+CONTENDERS = {"Trainer": Trainer, "LoopTrainer": LoopTrainer}
 
 
 class Model(torch.nn.Linear):
@@ -23,7 +23,7 @@ class Rows(torch.utils.data.Dataset):
         return BATCH * STEP * 2
 
     def __getitem__(self, index):
-        time.sleep(0.001)  # a row takes a while to load
+        time.sleep(0.001)  # A real row takes a while to load.
         return {"x": torch.full((2048,), float(index % 7))}
 
 
@@ -66,4 +66,4 @@ def measure(name):
 
 
 if __name__ == "__main__":
-    contest(__doc__, list(CONTENDERS), measure)
+    run_benchmark(__doc__, list(CONTENDERS), measure)

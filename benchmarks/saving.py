@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import torch
-from _contest import contest, peak_memory
+from _contest import peak_memory, run_benchmark
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from looptrainer import LoopOptions, LoopTrainer
@@ -49,11 +49,11 @@ class Clock(TrainerCallback):
 
 
 def measure(name):
-    torch.set_num_threads(max(os.cpu_count() - 1, 1))  # as with a GPU, training leaves a core free
+    torch.set_num_threads(max(os.cpu_count() - 1, 1))  # As with a GPU, training leaves a core free.
     kind, more = CONTENDERS[name]
     clock, steps = Clock(), WARM_UP + EVERY * (SAVES + 1)
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(SHAPE.vocab_size, (steps, 64))]
-    with tempfile.TemporaryDirectory(dir=".") as folder:  # not /tmp, which may be in memory
+    with tempfile.TemporaryDirectory(dir=".") as folder:  # /tmp may be in memory, so it is not used.
         args = TrainingArguments(
             folder,
             max_steps=steps,
@@ -80,4 +80,4 @@ def measure(name):
 
 
 if __name__ == "__main__":
-    contest(__doc__, list(CONTENDERS), measure)
+    run_benchmark(__doc__, list(CONTENDERS), measure)

@@ -1,4 +1,4 @@
-"""Fine-tune with LoRA on the same rows under stock Trainer, its fastest peers and `LoopOptions(unpad=True)`."""
+"""Fine-tune with LoRA on the same rows under Trainer, the fastest alternatives and `LoopOptions(unpad=True)`."""
 
 import json
 import random
@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 from _chart import draw
-from _contest import command_line, compete, median, peak_memory, print_table
+from _contest import command_line, median, peak_memory, print_table, run_rounds
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
@@ -33,9 +33,9 @@ WORKLOADS = {
 UNPAD = {"loop_options": LoopOptions(unpad=True)}
 # The class, its arguments' class, and what is added to each.
 CONTENDERS = {
-    "stock": (Trainer, TrainingArguments, {}, {}),
+    "Trainer": (Trainer, TrainingArguments, {}, {}),
     "TRL": (SFTTrainer, SFTConfig, {}, {}),
-    "stock, batch_rebalance": (Trainer, TrainingArguments, {}, {"train_sampling_strategy": "batch_rebalance"}),
+    "Trainer, batch_rebalance": (Trainer, TrainingArguments, {}, {"train_sampling_strategy": "batch_rebalance"}),
     "TRL, padding_free": (SFTTrainer, SFTConfig, {}, {"padding_free": True}),
     "unpad": (LoopTrainer, TrainingArguments, UNPAD, {}),
     "TRL, unpad": (with_loop(SFTTrainer), SFTConfig, UNPAD, {}),
@@ -43,7 +43,7 @@ CONTENDERS = {
 
 
 def encoded(tokenizer, record):
-    """Only the answer has labels."""
+    """Tokenize a record, with labels on the answer only."""
     if "question" in record:
         prompt, answer = f"Question: {record['question']}\nAnswer:", record["answer"]
     else:
@@ -59,9 +59,9 @@ def rows_of(options, tokenizer):
     name, size, accumulation = WORKLOADS[options.workload[0]]
     lines = (options.data / name).read_text(encoding="utf-8").splitlines()
     rows = [encoded(tokenizer, json.loads(line)) for line in lines]
-    rows = [row for row in rows if row["labels"][-1] != -100]  # TRL would drop them
+    rows = [row for row in rows if row["labels"][-1] != -100]  # TRL would drop them.
     random.Random(0).shuffle(rows)
-    if options.workload[0].startswith("equal"):  # and every token has a label, so there is nothing to skip
+    if options.workload[0].startswith("equal"):  # Every token has a label too, so there is nothing to skip.
         cut = (row["input_ids"][:EQUAL_LENGTH] for row in rows if len(row["input_ids"]) >= EQUAL_LENGTH)
         rows = [{"input_ids": ids, "labels": ids} for ids in cut]
     held_out, rest = rows[:HELD_OUT], rows[HELD_OUT:]
@@ -118,7 +118,7 @@ def measure(options):
             learning_rate=5e-4,
             bf16=CUDA,
             use_cpu=not CUDA,
-            activation_checkpointing=False,  # TRL's default would slow it down
+            activation_checkpointing=False,  # TRL's default would slow it down.
             save_strategy="no",
             report_to=[],
             disable_tqdm=True,
@@ -141,7 +141,7 @@ def main():
     parser.add_argument("--model", default=MODEL, help="default: %(default)s")
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--updates", type=int, default=40 if CUDA else 2, help="default: %(default)s")
-    parser.add_argument("--without", nargs="+", default=[], choices=CONTENDERS.keys() - {"stock", "unpad"})
+    parser.add_argument("--without", nargs="+", default=[], choices=CONTENDERS.keys() - {"Trainer", "unpad"})
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the speeds")
     options = parser.parse_args()
     if missing := {WORKLOADS[name][0] for name in options.workload} - {path.name for path in options.data.glob("*")}:
@@ -152,7 +152,7 @@ def main():
     device = f"{torch.cuda.get_device_name()}, bf16" if CUDA else f"{torch.get_num_threads()} CPU cores, fp32"
     results, contenders = {}, [name for name in CONTENDERS if name not in options.without]
     for workload in options.workload:
-        results[workload] = runs = compete(contenders, options.rounds, "--workload", workload)
+        results[workload] = runs = run_rounds(contenders, options.rounds, "--workload", workload)
         least = statistics.median([run.pop("floor") for each in runs.values() for run in each])
         print(f"\n{workload}, {options.model}, {device}\n")
         print_table(runs, digits=3)

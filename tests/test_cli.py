@@ -23,7 +23,7 @@ def doctor(capsys):
 def test_doctor_in_words(capsys):
     status, text = doctor(capsys)
     assert status == 0
-    assert "identical to stock" in text
+    assert "identical to Trainer" in text
     assert "eval_on_start" in text
 
 
@@ -32,7 +32,7 @@ def fail(self, run):
 
 
 @pytest.mark.parametrize(
-    ("phase", "finding"), [(lambda self, run: None, "differs from stock"), (fail, "AttributeError: gone upstream")]
+    ("phase", "finding"), [(lambda self, run: None, "differs from Trainer"), (fail, "AttributeError: gone upstream")]
 )
 def test_doctor_finds_a_broken_loop(monkeypatch, capsys, phase, finding):
     monkeypatch.setattr(LoopTrainer, "zero_gradients", phase)

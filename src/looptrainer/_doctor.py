@@ -26,7 +26,7 @@ _COVERAGE = {
     "release": "this transformers, but with another accelerate or torch",
     "no": "no; the checks below are the evidence",
 }
-_ROWS, _BATCH, _WINDOW, _RATE = 26, 4, 3, 0.1  # seven batches, in windows of 3, 3 and 1
+_ROWS, _BATCH, _WINDOW, _RATE = 26, 4, 3, 0.1  # This makes seven batches, in windows of 3, 3 and 1.
 _TOLERANCE = 1e-4
 
 Rows = list[list[int]]
@@ -40,7 +40,7 @@ def _language_model() -> torch.nn.Module:
 
 
 class _PlainModel(torch.nn.Module):
-    """Takes no label count, so its micro-batches weigh the same."""
+    """A model that takes no label count, so that its micro-batches weigh the same."""
 
     def __init__(self, dropout: float = 0.0) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ def _rows() -> Rows:
 def _collate(rows: Rows) -> dict[str, torch.Tensor]:
     ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in rows], batch_first=True)
     labels = ids.masked_fill(ids == 0, -100)
-    labels[:, 0] = -100  # releases disagree on whether the first token counts
+    labels[:, 0] = -100  # Releases disagree on whether the first token counts.
     return {"input_ids": ids, "labels": labels}
 
 
@@ -73,7 +73,7 @@ def _weights(model: torch.nn.Module) -> torch.Tensor:
     return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
 
 
-def _train(trainer: Any, make: Callable[[], torch.nn.Module], **options: Any) -> tuple[torch.Tensor, list[Rows]]:
+def _train(trainer_class: Any, make: Callable[[], torch.nn.Module], **options: Any) -> tuple[torch.Tensor, list[Rows]]:
     """The trained weights, and the batches in the order that they were drawn."""
     model, batches = _fresh(make), []
 
@@ -85,14 +85,14 @@ def _train(trainer: Any, make: Callable[[], torch.nn.Module], **options: Any) ->
     data = {"per_device_train_batch_size": _BATCH, "remove_unused_columns": False}
     with tempfile.TemporaryDirectory() as folder:
         args = transformers.TrainingArguments(folder, use_cpu=True, **{**quiet, **data, **options})
-        trainer(model=model, args=args, train_dataset=_rows(), data_collator=collate).train()
+        trainer_class(model=model, args=args, train_dataset=_rows(), data_collator=collate).train()
     return _weights(model), batches
 
 
-def _same_as_stock(make: Callable[[], torch.nn.Module]) -> tuple[bool, str]:
-    stock, ours = (_train(trainer, make, num_train_epochs=2)[0] for trainer in (transformers.Trainer, LoopTrainer))
-    same = torch.equal(stock, ours)
-    return same, "identical to stock" if same else f"differs from stock by {(stock - ours).abs().max():.1e}"
+def _same_as_trainer(make: Callable[[], torch.nn.Module]) -> tuple[bool, str]:
+    theirs, ours = (_train(trainer, make, num_train_epochs=2)[0] for trainer in (transformers.Trainer, LoopTrainer))
+    same = torch.equal(theirs, ours)
+    return same, "identical to Trainer" if same else f"differs from Trainer by {(theirs - ours).abs().max():.1e}"
 
 
 def _plain_loop(make: Callable[[], torch.nn.Module], batches: list[Rows], by_token: bool) -> torch.Tensor:
@@ -110,21 +110,21 @@ def _plain_loop(make: Callable[[], torch.nn.Module], batches: list[Rows], by_tok
 def _accumulates(make: Callable[[], torch.nn.Module], by_token: bool) -> tuple[bool, str]:
     sgd = {"optim": "sgd", "learning_rate": _RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0.0}
     options = {**sgd, "num_train_epochs": 1, "gradient_accumulation_steps": _WINDOW}
-    (ours, batches), (stock, _) = (_train(trainer, make, **options) for trainer in (LoopTrainer, transformers.Trainer))
+    (ours, batches), (theirs, _) = (_train(trainer, make, **options) for trainer in (LoopTrainer, transformers.Trainer))
     expected = _plain_loop(make, batches, by_token)
-    our_error, stock_error = (
-        (got - expected).norm() / (expected - _weights(_fresh(make))).norm() for got in (ours, stock)
+    our_error, their_error = (
+        (got - expected).norm() / (expected - _weights(_fresh(make))).norm() for got in (ours, theirs)
     )
     if not our_error < _TOLERANCE:
-        return False, f"{our_error:.1%} away from a plain torch loop (stock: {stock_error:.1%})"
-    if stock_error < _TOLERANCE:
-        return True, "equals a plain torch loop, and so does stock"
-    return True, f"equals a plain torch loop; stock is {stock_error:.0%} away on this release"
+        return False, f"{our_error:.1%} away from a plain torch loop (Trainer: {their_error:.1%})"
+    if their_error < _TOLERANCE:
+        return True, "equals a plain torch loop, and so does Trainer"
+    return True, f"equals a plain torch loop; Trainer is {their_error:.0%} away on this release"
 
 
 _CHECKS: dict[str, Callable[[], tuple[bool, str]]] = {
-    "plain model, AdamW and dropout": lambda: _same_as_stock(lambda: _PlainModel(dropout=0.2)),
-    "language model, AdamW": lambda: _same_as_stock(_language_model),
+    "plain model, AdamW and dropout": lambda: _same_as_trainer(lambda: _PlainModel(dropout=0.2)),
+    "language model, AdamW": lambda: _same_as_trainer(_language_model),
     "plain model, accumulation": lambda: _accumulates(_PlainModel, by_token=False),
     "language model, accumulation": lambda: _accumulates(_language_model, by_token=compat.FEATURES.item_count),
 }
@@ -142,12 +142,13 @@ def _quiet() -> Iterator[None]:
 
 
 def examine() -> dict[str, Any]:
+    """Run the checks, and return the report that `--json` prints."""
     checks = []
     for name, check in _CHECKS.items():
         try:
             with _quiet():
                 ok, detail = check()
-        except Exception as error:  # on an unknown release anything may break, and that is the finding
+        except Exception as error:  # On an unknown release anything may break, and that is the finding.
             ok, detail = False, f"{type(error).__name__}: {error}"
         checks.append({"name": name, "ok": ok, "detail": detail})
     versions = {"looptrainer": __version__, "python": platform.python_version()}
@@ -161,6 +162,7 @@ def examine() -> dict[str, Any]:
 
 
 def describe(report: dict[str, Any]) -> str:
+    """Format the report of `examine` for the terminal."""
     lines = [f"{name:<14}{version or 'not installed'}" for name, version in report["versions"].items()]
     lines += [f"{'tested':<14}{_COVERAGE[report['tested']]}", ""]
     for title, wanted in (("Features present", True), ("Features absent, and guarded", False)):

@@ -1,4 +1,4 @@
-"""`with_loop`: any `Trainer` subclass on our loop."""
+"""`with_loop`: make any `Trainer` subclass train with `LoopTrainer`'s loop."""
 
 from __future__ import annotations
 
@@ -19,11 +19,16 @@ _LOCK = threading.RLock()
 
 
 def with_loop(cls: type[T], loop_options: LoopOptions | None = None) -> type[T]:
-    """`cls` with `LoopTrainer` as its last base. The same arguments give the same class.
+    """Combine a trainer class with `LoopTrainer`. The same arguments give the same class.
 
         trainer = with_loop(SFTTrainer)(model=model, args=args, train_dataset=data)
 
-    The class takes what `cls` takes, and `loop_options`, whose default can be given here.
+    Args:
+        cls: `Trainer` or a subclass of it.
+        loop_options: The default for the new class's `loop_options`.
+
+    Returns:
+        A subclass of `cls` with `LoopTrainer` as its last base. It takes what `cls` takes, and `loop_options`.
     """
     if not (isinstance(cls, type) and issubclass(cls, Trainer)):
         shown = f"a {type(cls).__name__} object" if isinstance(cls, Trainer) else f"{cls!r:.80}"
@@ -46,15 +51,17 @@ def _combined(cls: Any, options: LoopOptions | None) -> type:
     def __init__(self: Any, *args: Any, loop_options: LoopOptions | None = None, **kwargs: Any) -> None:
         if loop_options is not None:
             self.loop_options = loop_options
-        super(made, self).__init__(*args, **kwargs)
+        super(combined, self).__init__(*args, **kwargs)
 
     __init__.__signature__ = _with_options(inspect.signature(cls.__init__))  # type: ignore[attr-defined]
     # The name stays, as model cards and loggers show it.
     body = {"__init__": __init__, "__module__": __name__, "__doc__": cls.__doc__, "_loop_recipe": (cls, options)}
     bases = (cls,) if issubclass(cls, LoopTrainer) else (cls, LoopTrainer)
-    own_metaclass: Any = type(cls)
-    made: Any = _metaclass(own_metaclass)(cls.__name__, bases, body | ({"loop_options": options} if options else {}))
-    return cast("type", made)
+    base_metaclass: Any = type(cls)
+    combined: Any = _metaclass(base_metaclass)(
+        cls.__name__, bases, body | ({"loop_options": options} if options else {})
+    )
+    return cast("type", combined)
 
 
 def _with_options(signature: inspect.Signature) -> inspect.Signature:
@@ -64,11 +71,21 @@ def _with_options(signature: inspect.Signature) -> inspect.Signature:
 
 
 @cache
-def _metaclass(own: type) -> Any:
-    """pickle finds a class by its name, unless its metaclass is registered. ABCMeta, so that ABCs can be mixed in."""
-    if own in copyreg.dispatch_table:  # one of ours already
-        return own
-    bases = (own,) if issubclass(own, ABCMeta) else (ABCMeta,) if own is type else (own, ABCMeta)
+def _metaclass(base: type) -> Any:
+    """A subclass of the metaclass `base` that lets the combined classes be pickled.
+
+    pickle finds a class by its name, unless its metaclass is registered. It derives from `ABCMeta` too, so that
+    abstract classes can be mixed in.
+    """
+    if base in copyreg.dispatch_table:  # This function has made it already.
+        return base
+    bases: tuple[type, ...]
+    if issubclass(base, ABCMeta):
+        bases = (base,)
+    elif base is type:
+        bases = (ABCMeta,)
+    else:
+        bases = (base, ABCMeta)
     metaclass = type("Looped", bases, {})
     copyreg.pickle(metaclass, _reduce)
     return metaclass

@@ -20,7 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     doctor = commands.add_parser(
         "doctor",
         help="check LoopTrainer against the installed transformers",
-        description="Print the installed versions and features, then train tiny models with stock Trainer, "
+        description="Print the installed versions and features, then train tiny models with Trainer, "
         "LoopTrainer and a plain torch loop. Exits with 0 if they agree and with 1 if not.",
     )
     doctor.add_argument("--json", action="store_true", help="print the report as JSON")
@@ -31,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         usage="%(prog)s MODEL DATA [DATA ...] [options]",
         description="Fine-tune MODEL on DATA. Ctrl-C saves, and the same command resumes. "
         "Tokens for the Hub and W&B come from their own logins or environment variables.",
-        allow_abbrev=False,  # or a new option could change what a script's old one means
+        allow_abbrev=False,  # A new option could change what a script's abbreviation means.
     )
     add_options(finetune)
     finetune.set_defaults(command=_finetune)
@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     launch_command.add_options(run)
     run.set_defaults(command=_run)
     options, unknown = parser.parse_known_args(arguments)
-    if unknown:  # overrides may stand after a flag, which subcommands can't parse
+    if unknown:  # Overrides may follow a flag, which argparse's subcommands can't parse.
         given = list(sys.argv[1:] if arguments is None else arguments)
         options = run.parse_intermixed_args(given[1:]) if options.command is _run else parser.parse_args(given)
     return int(options.command(options))

@@ -12,7 +12,7 @@ __all__ = ["LoopOptions"]
 
 @dataclass(frozen=True, kw_only=True)
 class LoopOptions:
-    """Give it as `LoopTrainer(..., loop_options=...)`, or as the class attribute `loop_options`.
+    """The loop's switches. Give them as `LoopTrainer(..., loop_options=...)`, or as that class attribute.
 
     Attributes:
         max_seconds: Once `train()` has run this long, finish the update, save a checkpoint and stop.

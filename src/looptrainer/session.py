@@ -35,11 +35,11 @@ Folder = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class ForwardResult:
-    """Of the rows given to one call.
+    """The loss and the metrics of the rows given to one `forward` or `forward_backward` call.
 
     Attributes:
-        loss: Their mean loss.
-        tokens: What that is a mean over: labelled tokens, or rows where each has one label or none.
+        loss: The rows' mean loss.
+        tokens: The number of terms in that mean: labelled tokens, or rows where each has one label or none.
         metrics: What the loss recorded, by `record_metric`, `loss_and_metrics`, `extra_losses` or `loss_fn`.
     """
 
@@ -58,10 +58,13 @@ class TrainingSession:
 
     `rows` is a list of what the trainer's collator takes, or a collated batch. Misuse raises before anything
     changes. After a failure that may have changed something, the session refuses all further work.
+
+    Args:
+        trainer: The trainer whose model, optimizer, collator and phases are used.
+        max_steps: The most updates that the session makes. The learning rate schedule is built for this many.
     """
 
     def __init__(self, trainer: LoopTrainer, *, max_steps: int) -> None:
-        """The schedule is built for `max_steps` updates."""
         _check(trainer, max_steps)
         self._trainer = trainer
         self._max_steps, self._run, self._lock = max_steps, Run(), threading.Lock()
@@ -69,7 +72,7 @@ class TrainingSession:
         self._closed = False
         self._rng = IsolatedRNG(trainer)
         try:
-            with self._rng.drawing(lasting=True):
+            with self._rng.active(keep_state=True):
                 self._set_up()
         except BaseException:
             self._release()
@@ -87,31 +90,47 @@ class TrainingSession:
 
     @property
     def max_steps(self) -> int:
+        """The most updates that the session makes."""
         return self._max_steps
 
     @property
     def model(self) -> torch.nn.Module:
+        """The trainer's model."""
         model: torch.nn.Module = self._trainer.model
         return model
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
+        """The trainer's optimizer."""
         optimizer: torch.optim.Optimizer = self._trainer.optimizer
         return optimizer
 
     # Training
 
     def forward(self, rows: Any, loss_fn: LossFunction | None = None) -> ForwardResult:
-        """The loss without dropout. Changes no weight, gradient or generator."""
-        with self._call(draws=False):
+        """Compute the loss without dropout. This changes no weight, gradient or RNG state.
+
+        Args:
+            rows: A list of what the trainer's collator takes, or a collated batch.
+            loss_fn: A loss in place of the trainer's, as for `forward_backward`.
+
+        Returns:
+            The rows' mean loss, their token count and the recorded metrics.
+        """
+        with self._call(keep_rng=False):
             window, tokens = self._window(rows, self._trainer.args.per_device_eval_batch_size, loss_fn)
             return _result(*self._accumulator.measure(window, loss_fn), tokens)
 
     def forward_backward(self, rows: Any, loss_fn: LossFunction | None = None) -> ForwardResult:
-        """Add the rows' gradient to what is pending.
+        """Add the rows' gradient to the pending gradient.
 
-        `loss_fn(model, batch)` takes the place of the trainer's loss. It returns a micro-batch's mean loss, or
-        that and a dict of metrics.
+        Args:
+            rows: A list of what the trainer's collator takes, or a collated batch.
+            loss_fn: `loss_fn(model, batch)` takes the place of the trainer's loss. It returns a micro-batch's mean
+                loss, or that and a dict of metrics.
+
+        Returns:
+            The rows' mean loss, their token count and the recorded metrics.
         """
         with self._call():
             accumulator = self._accumulator
@@ -122,22 +141,26 @@ class TrainingSession:
                     "update needs the same loss_fn: one function object, or none."
                 )
             window, tokens = self._window(rows, self._trainer.args.per_device_train_batch_size, loss_fn)
-            with self._changing("forward_backward"):
+            with self._fail_on_error("forward_backward"):
                 accumulator.announce()
             if accumulator.defers and loss_fn is None and not accumulator.has_loss(window):
                 result = ForwardResult(math.nan, tokens, {})
             elif accumulator.defers:
                 result = _result(*accumulator.measure(window, loss_fn), tokens)
             else:
-                with self._changing("forward_backward"):
+                with self._fail_on_error("forward_backward"):
                     result = _result(*accumulator.backpropagate(window, loss_fn), tokens)
             accumulator.pending.add(window, loss_fn)
             return result
 
     def optim_step(self, learning_rate: float | None = None) -> int:
-        """Update by the mean gradient over all that is pending, and return the number of updates made.
+        """Update the weights by the mean gradient over all pending rows.
 
-        `learning_rate` holds for this update alone; the schedule moves on as it would have.
+        Args:
+            learning_rate: A rate for this update alone. The schedule moves on as it would have.
+
+        Returns:
+            The number of updates made so far.
         """
         with self._call():
             rate = learning_rate
@@ -148,7 +171,7 @@ class TrainingSession:
             self._require_steps_left()
             if not self.pending_batches:
                 raise RuntimeError("Nothing is pending. Call forward_backward() before optim_step().")
-            with self._changing("optim_step"):
+            with self._fail_on_error("optim_step"):
                 self._accumulator.announce()
                 self._accumulator.update(rate)
             return self.step
@@ -156,38 +179,56 @@ class TrainingSession:
     # Saving and loading
 
     def save_state(self, folder: Folder) -> None:
-        """Save all that is needed to go on exactly, pending gradients too. An earlier state there is replaced."""
-        with self._call(draws=False):
+        """Save all that is needed to resume exactly, pending gradients too.
+
+        Args:
+            folder: Where to write the state. An earlier state there is replaced.
+        """
+        with self._call(keep_rng=False):
             self._state.save(Path(folder))
 
     def load_state(self, folder: Folder) -> None:
-        """Go on from `save_state`. The session must be fresh, and built as the saved one was."""
+        """Resume from `save_state`. This session must not have trained, and must be built as the saved one was.
+
+        Args:
+            folder: The folder that was given to `save_state`.
+        """
         with self._call():
             self._require_fresh("load_state")
             load = self._state.loader(Path(folder), partial(self._trainer.init_state, self._run))
-            with self._changing("load_state"):
+            with self._fail_on_error("load_state"):
                 load()
 
     def load_weights(self, folder: Folder) -> None:
-        """Start a fresh session from the weights of a session state, a checkpoint, a model or an adapter."""
-        with self._call(draws=False):
+        """Start from saved weights, with a new optimizer and schedule. This session must not have trained.
+
+        Args:
+            folder: A local folder with a session state, a checkpoint, a model or an adapter.
+        """
+        with self._call(keep_rng=False):
             self._require_fresh("load_weights")
             load = weights.loader(uncompiled(self.model), Path(folder))
-            with self._changing("load_weights"):
+            with self._fail_on_error("load_weights"):
                 load()
-                if self._trainer._loop_overrides("prepare", "init_state"):  # which may keep a copy of the weights
+                # These phases may keep a copy of the weights.
+                if self._trainer._loop_overrides("prepare", "init_state"):
                     self._set_up(again=True)
 
     def export_weights(self, folder: Folder, checkpoint: Folder | None = None) -> None:
-        """Write the live weights, or those of `checkpoint`, to a new folder for `from_pretrained`. LoRA is merged."""
-        with self._call(draws=False, needs_open=False):
+        """Write a model that `from_pretrained` loads. A LoRA adapter is merged into it.
+
+        Args:
+            folder: A new or empty folder to write to.
+            checkpoint: A folder, as for `load_weights`, whose weights are written in place of the current ones.
+        """
+        with self._call(keep_rng=False, needs_open=False):
             if self.pending_batches:
                 raise RuntimeError("Gradients are pending. Call optim_step() before export_weights().")
             if checkpoint is None:
                 self._accumulator.loop.checkpoints.require_finite_weights()
             export(self._trainer, Path(folder), None if checkpoint is None else Path(checkpoint))
 
-    # The end
+    # Closing
 
     def close(self) -> None:
         """Run the trainer's `finalize`, and free the trainer for other work. Pending gradients are dropped."""
@@ -214,7 +255,7 @@ class TrainingSession:
             finally:
                 self._release()
 
-    # Inside
+    # Helpers
 
     def _set_up(self, again: bool = False) -> None:
         """Run `prepare` and `init_state`."""
@@ -235,7 +276,8 @@ class TrainingSession:
         lifecycle.release(trainer)
 
     @contextmanager
-    def _call(self, draws: bool = True, needs_open: bool = True) -> Iterator[None]:
+    def _call(self, keep_rng: bool = True, needs_open: bool = True) -> Iterator[None]:
+        """Guard a public call: one at a time, on a usable session, and with the session's RNG state."""
         if not self._lock.acquire(blocking=False):
             raise RuntimeError("Another call of this session is running. A session takes one call at a time.")
         try:
@@ -246,13 +288,14 @@ class TrainingSession:
                 )
             if self._closed and needs_open:
                 raise RuntimeError("This session is closed. Open another.")
-            with self._rng.drawing(lasting=draws):
+            with self._rng.active(keep_state=keep_rng):
                 yield
         finally:
             self._lock.release()
 
     @contextmanager
-    def _changing(self, name: str) -> Iterator[None]:
+    def _fail_on_error(self, name: str) -> Iterator[None]:
+        """Mark the session as failed if the block raises, as it may have changed the state halfway."""
         try:
             yield
         except BaseException as error:
@@ -263,7 +306,7 @@ class TrainingSession:
     def _window(self, rows: Any, size: int, loss_fn: LossFunction | None) -> Any:
         if loss_fn is not None and not callable(loss_fn):
             raise TypeError(f"loss_fn must be a function of (model, batch), not {loss_fn!r:.80}.")
-        return window_of(self._trainer, rows, size, own_loss=loss_fn is not None)
+        return window_of(self._trainer, rows, size, custom_loss=loss_fn is not None)
 
     def _require_steps_left(self) -> None:
         if self.step >= self._max_steps:

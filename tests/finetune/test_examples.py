@@ -11,7 +11,7 @@ import pytest
 import transformers
 import trl
 
-from looptrainer.finetune._data.conversations import said
+from looptrainer.finetune._data.conversations import text_turn
 from looptrainer.finetune._data.template import Template
 from tests.harness import jobs
 from tests.harness.jobs import dry_run, jsonl, refusal, sums
@@ -93,7 +93,7 @@ def test_a_template_that_rewrites_earlier_turns(model):
 def test_a_template_writes_the_date_on_which_the_run_began():
     words = jobs.tokenizer('{{ strftime_now("%d %b %Y") }}' + jobs.CHAT)
     template = Template(words, jobs.config("m", "d"), datetime.datetime(2020, 2, 3))
-    assert template.lay_out([said(*turn) for turn in PAIR], None)[0].startswith("03 Feb 2020<|start|>")
+    assert template.lay_out([text_turn(*turn) for turn in PAIR], None)[0].startswith("03 Feb 2020<|start|>")
     assert "strftime_now" in words.chat_template
 
 
@@ -103,7 +103,7 @@ REAL_TEMPLATES = sorted(Path(trl.__file__).parent.glob("chat_templates/*.jinja")
 @pytest.mark.skipif(not REAL_TEMPLATES, reason="this TRL ships no templates")
 def test_the_templates_of_real_models():
     """Each answer is trained, and no question."""
-    turns = [said(role, f"{role[0].upper()}#{i}") for i, role in enumerate(["user", "assistant"] * 2)]
+    turns = [text_turn(role, f"{role[0].upper()}#{i}") for i, role in enumerate(["user", "assistant"] * 2)]
     words, passed = jobs.tokenizer(), 0
     words.bos_token = "<|start|>"
     for file in (file for file in REAL_TEMPLATES if "training" not in file.name):
@@ -114,7 +114,7 @@ def test_the_templates_of_real_models():
                 [{**turn, "content": turn["content"][0]["text"]} for turn in turns], tokenize=False
             ):
                 continue
-        except Exception:  # a processor's, which takes parts only
+        except Exception:  # It is a processor's template, which takes parts only.
             continue
         text, answers = Template(words, jobs.config("m", "d"), datetime.datetime.now()).lay_out(turns, None)
         found = [re.findall("[UA]#[0-9]", text[answer.start : answer.end]) for answer in answers]

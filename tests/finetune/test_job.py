@@ -24,7 +24,7 @@ from tests.harness import jobs
 from tests.harness.jobs import config, finished, jsonl, same_weights, stop_at, sums
 from tests.harness.ranks import forked, on_two_ranks
 
-NOISY = {"lora_dropout": 0.2, "max_steps": 9, "eval_steps": 2, "warmup_ratio": 0.3}  # more than an epoch
+NOISY = {"lora_dropout": 0.2, "max_steps": 9, "eval_steps": 2, "warmup_ratio": 0.3}  # That is more than an epoch.
 
 
 def metrics(folder):
@@ -77,7 +77,7 @@ def test_a_job_on_a_mixture_of_experts_resumes_exactly():
 
 def test_the_eta_after_a_resume_goes_by_the_steps_of_this_run(model, monkeypatch):
     now = [0.0]
-    monkeypatch.setattr("looptrainer.finetune._watch.time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr("looptrainer.finetune._callback.time", type("Clock", (), {"monotonic": lambda: now[0]}))
 
     def etas(seconds, *callbacks):
         def collate(rows):
@@ -134,7 +134,7 @@ def test_a_stop_before_the_first_step(model, moment, save):
 
 def test_a_stop_does_not_wait_for_a_download(model, monkeypatch):
     begun, over = threading.Event(), threading.Event()
-    monkeypatch.setattr(_base.Base, "_download", lambda self: begun.set() or over.wait(120))
+    monkeypatch.setattr(_base.PretrainedSource, "_download", lambda self: begun.set() or over.wait(120))
     with FinetuneJob(config(model)) as job:
         job.start()
         assert begun.wait(60)
@@ -191,14 +191,14 @@ def broken_collator(rows):
 @pytest.fixture
 def models(monkeypatch):
     """Weak references to the weights of those loaded."""
-    found, load = [], _base.Base.weights
+    found, load = [], _base.PretrainedSource.weights
 
     def noting(self, **options):
         model = load(self, **options)
         found.append(weakref.ref(model.get_input_embeddings().weight))
         return model
 
-    monkeypatch.setattr(_base.Base, "weights", noting)
+    monkeypatch.setattr(_base.PretrainedSource, "weights", noting)
     gc.disable()
     yield found
     gc.enable()

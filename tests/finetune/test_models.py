@@ -28,7 +28,7 @@ def loaded(folder, **options):
 def in_4_bits(folder):
     rounding = transformers.BitsAndBytesConfig(**FOUR_BITS)
     model = loaded(folder, quantization_config=rounding, device_map={"": "cpu"}, dtype=torch.float32)
-    return model.train()  # in evaluation bitsandbytes may compute in bf16
+    return model.train()  # In evaluation bitsandbytes may compute in bf16.
 
 
 def distance(first, second):
@@ -44,7 +44,8 @@ def plain_step(model, rows, encode):
     """One step of SGD on the mean loss of the answers' tokens, a row at a time."""
     total = count = 0
     for row in rows:
-        inputs, answer = encode(row), len(row["answer"]) + 1  # a token for each sign, then <|end|> and a line end
+        # There is a token for each character, then <|end|> and a line end.
+        inputs, answer = encode(row), len(row["answer"]) + 1
         logits = model(**inputs).logits[0, -answer - 2 : -2]
         total += torch.nn.functional.cross_entropy(logits, inputs["input_ids"][0, -answer - 1 : -1], reduction="sum")
         count += answer
@@ -233,7 +234,7 @@ def test_a_token_in_an_error_is_blanked(model, monkeypatch):
     def refuse(self):
         raise RuntimeError("Invalid header: Bearer hf_s3cr3t")
 
-    monkeypatch.setattr(_base.Base, "_download", refuse)
+    monkeypatch.setattr(_base.PretrainedSource, "_download", refuse)
     seen = []
     with pytest.raises(RuntimeError, match=r"Bearer \*\*\*$"):
         finished(config(model, hub_token="hf_" + "s3cr3t"), lambda job, progress: seen.append(progress))

@@ -29,7 +29,7 @@ SHUFFLED = part(
     collate_fn="${built:data_collator}",
 )
 SETUPS = {
-    "stock's parts": {},
+    "Trainer's parts": {},
     "own parts": {"optimizer": part("torch.optim.Adam"), **COSINE},
     "dataloader": {"train_dataloader": SHUFFLED, "loss_fn": part("absolute_error", _partial_=True)},
     "endless": {"train_dataset": part("Endless"), "loop_options": {"epoch_length": 3}, **COSINE},
@@ -45,7 +45,7 @@ def outcome(trainer):
 def test_a_resume_is_exact(setup, ranks):
     path = write(args={"save_steps": 1}, **SETUPS[setup])
     whole = on_ranks(ranks, lambda rank: outcome(launched(path, "args.output_dir=whole")))
-    for step in (1, 5):  # in the warm-up, and after it
+    for step in (1, 5):  # One step is in the warm-up, and one after it.
         on_ranks(ranks, lambda rank, step=step: crashed(path, step, f"args.output_dir=at{step}"))
     os.remove(path)
     assert on_ranks(ranks, lambda rank: outcome(resumed("at1"))) == whole
@@ -71,7 +71,7 @@ def number_in(path):
 def test_a_run_with_no_checkpoint_begins_again():
     whole = outcome(launched(write(), "args.output_dir=whole"))
     crashed("config.yaml", 1)
-    crashed("config.yaml", 1)  # nothing was saved, so the folder is free
+    crashed("config.yaml", 1)  # Nothing was saved, so the folder is free.
     assert outcome(resumed("out")) == whole
 
 
@@ -167,7 +167,7 @@ def test_under_a_process_launcher(launcher):
 
 @pytest.mark.parametrize("name", sorted(path.name for path in FORMATS.glob("launch-*")))
 def test_a_stored_folder_goes_on(name):
-    pytest.importorskip("transformers", minversion="5.0")  # it has a checkpoint in that release's files
+    pytest.importorskip("transformers", minversion="5.0")  # It has a checkpoint in that release's files.
     trainer = resumed(shutil.copytree(FORMATS / name / "out", "out"))
     assert len(configs.rates(trainer)) == 5
     torch.testing.assert_close(dict(trainer.model.state_dict()), load_file(FORMATS / name / "after.safetensors"))
@@ -211,7 +211,7 @@ def test_a_requeued_command_starts_or_goes_on(monkeypatch):
         patch.setenv("CRASH_AT", "5")
         command("config.yaml", "--auto-resume")
     assert "args.learning_rate: 0.1 -> 0.2" in refusal("config.yaml", "args.learning_rate=0.2", "--auto-resume")
-    monkeypatch.setenv("CRASH_AT", "1")  # which a run that began again would meet
+    monkeypatch.setenv("CRASH_AT", "1")  # A run that began again would crash here.
     for _ in range(2):
         status, out, _ = command("config.yaml", "--auto-resume")
         assert (status, "Trained for 9 of 9 steps" in out) == (0, True)

@@ -134,7 +134,25 @@ def test_a_subclass_gets_its_own_keys():
     assert torch.equal(flat(frozen.model), flat(short.model))
 
 
-def test_stock_s_subclass_is_put_on_the_loop_with_its_own_arguments():
+def test_a_misspelt_key_behind_kwargs_is_named_when_the_part_is_built():
+    path = write(trainer=part(f"{__name__}.Frozen", after=2, compute_metric=1))
+    status, _, errors = configs.command(path)
+    assert status == 2
+    assert f"compute_metric is not a key of {__name__}.Frozen. Did you mean 'compute_metrics'?" in errors
+
+
+class ReadsItsKeywords(torch.optim.SGD):
+    def __init__(self, model, **keywords):
+        momentum = {"high": 0.9}[keywords.pop("momentum")]
+        super().__init__(model.parameters(), momentum=momentum * keywords.pop("factor"), **keywords)
+
+
+def test_a_target_may_read_its_kwargs_in_its_own_way():
+    trainer = launched(write(optimizer=part(f"{__name__}.ReadsItsKeywords", momentum="high", factor=0.5)))
+    assert trainer.optimizer.param_groups[0]["momentum"] == 0.45
+
+
+def test_a_trainer_subclass_is_put_on_the_loop_with_its_own_arguments():
     parts = {"model": part("model", task="seq2seq"), "train_dataset": part("rows", task="seq2seq")}
     trainer = launched(write(args={"generation_num_beams": 2}, trainer=part("transformers.Seq2SeqTrainer"), **parts))
     assert isinstance(trainer, LoopTrainer)

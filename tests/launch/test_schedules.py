@@ -25,7 +25,7 @@ def own_names(optimizer, length, ramp):
 
 
 SCHEDULERS = {
-    "stock's": (None, linear),
+    "Trainer's": (None, linear),
     "num_training_steps": (part("transformers.get_cosine_schedule_with_warmup"), cosine),
     "T_max": (part(f"{TORCH}.CosineAnnealingLR"), cosine),
     "total_iters": (part(f"{TORCH}.LinearLR", start_factor=1.0, end_factor=0.0), linear),

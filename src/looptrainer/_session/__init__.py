@@ -1,1 +1,1 @@
-"""What `TrainingSession` adds to the loop."""
+"""The parts of `TrainingSession`: batching, gradient accumulation, RNG isolation, saving, loading and export."""

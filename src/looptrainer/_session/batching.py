@@ -1,4 +1,4 @@
-"""From what a caller hands a session to a window of micro-batches."""
+"""Turn the rows or the batch given to a session into a window of micro-batches."""
 
 from __future__ import annotations
 
@@ -20,16 +20,19 @@ if TYPE_CHECKING:
 _FORMS = "a list of rows, as the trainer's data_collator takes them, or a collated batch (a dict of tensors)"
 
 
-def window_of(trainer: LoopTrainer, rows: Any, size: int, own_loss: bool) -> tuple[Window, int]:
-    """The window, and the number of terms in its loss. The caller's `own_loss` gets every column."""
-    batches = _split(rows, size) if _is_batch(rows) else _collated(trainer, _listed(rows), size, all_columns=own_loss)
-    # Copies, as the caller may fill the same tensors again before the update.
+def window_of(trainer: LoopTrainer, rows: Any, size: int, custom_loss: bool) -> tuple[Window, int]:
+    """Return the window and the number of terms in its loss. With `custom_loss`, no column is removed."""
+    batches = (
+        _split(rows, size) if _is_batch(rows) else _collated(trainer, _listed(rows), size, all_columns=custom_loss)
+    )
+    # The tensors are copied, as the caller may fill them again before the update.
     batches = [recursively_apply(lambda tensor: tensor.to(trainer.args.device, copy=True), each) for each in batches]
     counts = [count_terms(trainer, batch) for batch in batches]
-    batches = [batch for batch, count in zip(batches, counts, strict=True) if count]  # the mean of nothing is NaN
+    # A micro-batch without labels would have a NaN loss.
+    batches = [batch for batch, count in zip(batches, counts, strict=True) if count]
     if not batches:
         raise ValueError("These rows have no label: all are -100. Are they cut off before their answers?")
-    return Window(batches) if own_loss else compat.fetch_window(trainer, iter(batches), len(batches)), sum(counts)
+    return Window(batches) if custom_loss else compat.fetch_window(trainer, iter(batches), len(batches)), sum(counts)
 
 
 def _is_batch(rows: Any) -> bool:

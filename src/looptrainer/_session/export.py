@@ -26,13 +26,13 @@ def _on_cpu(model: torch.nn.Module) -> Any:
     copies: dict[int, Any] = {id(buffer): buffer.detach().to("cpu", copy=True) for buffer in model.buffers()}
     for parameter in model.parameters():
         copies[id(parameter)] = torch.nn.Parameter(parameter.detach().to("cpu", copy=True), parameter.requires_grad)
-    for module in model.modules():  # such as accelerate's autocast, which refuses to be copied
+    for module in model.modules():  # A patched `forward`, such as accelerate's autocast, can't be copied.
         copies |= {id(forward): forward for name, forward in vars(module).items() if name.endswith("forward")}
     return copy.deepcopy(model, copies)
 
 
 def export(trainer: LoopTrainer, folder: Path, checkpoint: Path | None) -> None:
-    """`folder` appears whole, or not at all."""
+    """Write the model, or `checkpoint`'s weights, to `folder`. The folder appears complete or not at all."""
     model = uncompiled(trainer.model)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FileExistsError(f"{folder} exists and is not an empty folder. Export to a new one.")

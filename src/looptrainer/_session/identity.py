@@ -1,4 +1,4 @@
-"""What must be the same for a saved session to go on as it would have."""
+"""Describe a session's set-up, so that a saved state is loaded only into a session that matches it."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ _ARGUMENTS = [
     *("optim", "optim_args", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon"),
     *("lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio"),
 ]
-# Where a model came from and how it was last used, which change nothing that it computes.
-_INCIDENTAL = {
+# These say where a model came from and how it was last used, and change nothing that it computes.
+_IGNORED_KEYS = {
     *("_name_or_path", "name_or_path", "transformers_version", "architectures", "use_cache", "dtype", "torch_dtype"),
     *("base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping", "problem_type"),
 }
@@ -37,10 +37,10 @@ def _plain(value: Any) -> Any:
 
 
 def flattened(prefix: str, values: Mapping[Any, Any]) -> Identity:
-    """Dotted keys, and values as JSON."""
+    """Flatten nested settings into dotted keys with JSON values."""
     result: Identity = {}
     for name, value in values.items():
-        if name in _INCIDENTAL:
+        if name in _IGNORED_KEYS:
             continue
         if isinstance(value, Mapping) and name != "lr_scheduler_kwargs":
             result |= flattened(f"{prefix}{name}.", value)
@@ -50,7 +50,7 @@ def flattened(prefix: str, values: Mapping[Any, Any]) -> Identity:
 
 
 def identity(trainer: LoopTrainer, declared: list[dict[str, Any]]) -> Identity:
-    """Of a session that has done nothing yet. `declared` has the optimizer's settings for each group."""
+    """Describe a session that has not trained yet. `declared` has the optimizer's settings for each group."""
     model, core, args = uncompiled(trainer.model), core_model(trainer), vars(trainer.args)
     parameters = {
         name: f"{'trained' if p.requires_grad else 'frozen'} {p.dtype} {list(p.shape)}"
@@ -73,14 +73,18 @@ def identity(trainer: LoopTrainer, declared: list[dict[str, Any]]) -> Identity:
     return flattened("", described)
 
 
-def require_same(saved: Identity, own: Identity, source: str) -> None:
-    """A setting that only one side has is one that another release of a library added. A parameter is not."""
-    keys = (key for key in saved | own if (key in saved and key in own) or key.startswith("parameter."))
+def require_same(saved: Identity, current: Identity, source: str) -> None:
+    """Raise `ValueError` with a list of the differences, if there are any.
+
+    A setting that only one side has is ignored, as another release of a library may have added it. A parameter that
+    only one side has is a difference.
+    """
+    keys = (key for key in saved | current if (key in saved and key in current) or key.startswith("parameter."))
     lines = [
-        f"  {key}: saved {saved.get(key, 'absent')}, here {own.get(key, 'absent')}"
+        f"  {key}: saved {saved.get(key, 'absent')}, here {current.get(key, 'absent')}"
         for key in keys
-        if saved.get(key) != own.get(key)
+        if saved.get(key) != current.get(key)
     ]
     if lines:
-        more = [f"  and {len(lines) - _MOST_SHOWN} more"] * (len(lines) > _MOST_SHOWN)
+        more = [f"  and {len(lines) - _MOST_SHOWN} more"] if len(lines) > _MOST_SHOWN else []
         raise ValueError("\n".join([f"{source} doesn't fit this session. These differ:", *lines[:_MOST_SHOWN], *more]))

@@ -1,4 +1,4 @@
-"""What a session's calls have left since its last update."""
+"""`Pending`: what a session has accumulated since its last optimizer update."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from looptrainer.run import Window
 
 @dataclass
 class Pending:
-    """The gradients themselves are in the parameters.
+    """The micro-batches and losses since the last update. Their gradients are in the parameters' `.grad`.
 
     Attributes:
-        losses: Those of the micro-batches. There are none where the gradients wait for the whole window.
-        unit: The first call's weight. The gradients and `losses` are sums of means, each times its weight over this,
-            so that a single call's are `train()`'s to the bit.
-        weight: That of all the calls.
-        draws: The random draws of each micro-batch, if a phase might run the window again.
-        loss_fn: The last call's.
-        has_one_loss: Whether `loss_fn` is that of all the calls.
+        losses: Each micro-batch's loss. It is empty when the backward passes wait for the whole window.
+        unit: The first call's weight. Each call's mean loss is scaled by its weight divided by this, so that a single
+            call matches `train()` bit for bit.
+        weight: The sum of all the calls' weights.
+        draws: The RNG states of each micro-batch, kept if a phase might run the window again.
+        loss_fn: The last call's loss function.
+        has_one_loss: Whether all the calls used that `loss_fn`.
     """
 
     batches: list[Any] = field(default_factory=list)
@@ -45,7 +45,7 @@ class Pending:
         self.loss_fn = loss_fn
 
     def state_dict(self) -> dict[str, Any]:
-        """The keys are a stored format. A `loss_fn` is code, and is left behind."""
+        """The state to save, without `loss_fn`, which is code. The keys are a stored format."""
         return {
             "batches": self.batches,
             "num_items": self.num_items,
@@ -58,7 +58,7 @@ class Pending:
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any], device: torch.device) -> Pending:
-        """Format 1 has neither of the last two keys."""
+        """The inverse of `state_dict`. Format 1 has no `draws` and no `has_one_loss`."""
         draws = [[RNGState.from_state_dict(each, device) for each in saved] for saved in state.get("draws", ())]
         sums = state["losses"], state["unit"], state["weight"]
         return cls(state["batches"], state["num_items"], *sums, draws, None, state.get("has_one_loss", True))

@@ -1,4 +1,4 @@
-"""A session's own random generators."""
+"""Keep a session's random number generators apart from those of the program around it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 # The global generators are one to a process, so sessions in different threads take turns.
-_TURN = threading.RLock()
+_RNG_LOCK = threading.RLock()
 
 
 class IsolatedRNG:
@@ -28,33 +28,34 @@ class IsolatedRNG:
         collator = trainer.data_collator
         self._rng = RNGTracker({"collator": collator} if "__dict__" in dir(collator) else {})
         self._device = trainer.args.device
-        with _TURN, fork_rng(self._device):
+        with _RNG_LOCK, fork_rng(self._device):
             set_seed(trainer.args.seed)
-            self._own = RNGState(self._device)
+            self._state = RNGState(self._device)
 
     @contextmanager
-    def drawing(self, lasting: bool) -> Iterator[None]:
-        """The draws are forgotten unless they are `lasting` and the block ends well."""
-        with _TURN, fork_rng(self._device):
-            self._own.restore()
+    def active(self, keep_state: bool) -> Iterator[None]:
+        """Use the session's RNG state in the block. It advances only if `keep_state` is set and nothing raises."""
+        with _RNG_LOCK, fork_rng(self._device):
+            self._state.restore()
             self._rng.search()
             before, kept = self._rng.states(), False
             try:
                 yield
-                if kept := lasting:
-                    self._own = RNGState(self._device)
+                if keep_state:
+                    kept = True
+                    self._state = RNGState(self._device)
             finally:
                 if not kept:
                     self._rng.reset(before)
 
     def state(self) -> dict[str, Any]:
-        """Inside `drawing`."""
+        """The RNG state to save. Call it inside `active`."""
         device = self._device
         on_device = None if device.type == "cpu" else getattr(torch, device.type).get_rng_state(device)
         return {"host": self._rng.states(), "device": on_device}
 
     def load(self, state: dict[str, Any]) -> None:
-        """Inside `drawing`."""
+        """Restore what `state` returned. Call it inside `active`."""
         self._rng.set(state["host"])
         if state["device"] is not None:
             getattr(torch, self._device.type).set_rng_state(state["device"], self._device)

@@ -1,4 +1,4 @@
-"""A session's whole state, in one file that is replaced in one step."""
+"""Save and load a session's complete state, as one file that is replaced atomically."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _COUNTERS = ("global_step", "epoch", "log_history", "total_flos", "num_input_tok
 
 
 def _without_tied_names(state: dict[str, Any]) -> dict[str, Any]:
-    """A tied weight keeps its first name only."""
+    """The state dict with each tied weight under its first name only."""
     first = {weights.storage_identity(each): name for name, each in reversed(state.items()) if torch.is_tensor(each)}
     return {
         n: each for n, each in state.items() if not torch.is_tensor(each) or first[weights.storage_identity(each)] == n
@@ -54,7 +54,7 @@ def _derived(model: torch.nn.Module) -> set[str]:
 
 
 def read(folder: Path, *sections: str, device: torch.device | None = None) -> list[Any]:
-    """The header, and then these."""
+    """Return the header of the folder's state file, followed by the named sections."""
     path, device = folder / FILE, device or torch.device("cpu")
     if not path.is_file():
         raise FileNotFoundError(f"{folder} has no {FILE}. For a checkpoint, a model or an adapter use load_weights().")
@@ -69,7 +69,7 @@ def read(folder: Path, *sections: str, device: torch.device | None = None) -> li
 
 
 class StateFile:
-    """Writes and reads it. Under an adapter, the weights of the base model that have not changed are left out."""
+    """Writes and reads the state file. Under an adapter, the base model's unchanged weights are left out."""
 
     def __init__(self, trainer: LoopTrainer, accumulator: Accumulator, rng: IsolatedRNG) -> None:
         self._trainer, self._accumulator, self._loop, self._rng = trainer, accumulator, accumulator.loop, rng
@@ -127,7 +127,7 @@ class StateFile:
         return {
             "counters": {name: value for name, value in vars(trainer.state).items() if name in _COUNTERS},
             "flos": trainer.current_flos,
-            # Some keep a method of their own among their numbers.
+            # Some schedulers keep a bound method in their state.
             "schedule": {key: each for key, each in trainer.lr_scheduler.state_dict().items() if not callable(each)},
             "scaler": None if scaler is None else scaler.state_dict(),
             "loss": loop.stats.state_dict(),
@@ -139,7 +139,7 @@ class StateFile:
         }
 
     def loader(self, folder: Path, init_state: Callable[[], None]) -> Callable[[], None]:
-        """Reads and checks the file. Nothing changes until the result is called."""
+        """Read and check the file, and return a function that loads it. Nothing changes until that is called."""
         trainer, loop, model = self._trainer, self._loop, self._model
         (header,) = read(folder)
         require_same(header["identity"], self._identity, str(folder))
@@ -190,5 +190,5 @@ class StateFile:
 
 
 def _savable(gradient: torch.Tensor | None) -> Any:
-    """A sparse one as its indices and values."""
+    """The gradient in a form that can be saved: a sparse one becomes its indices and values."""
     return (gradient._indices(), gradient._values()) if gradient is not None and gradient.is_sparse else gradient

@@ -1,4 +1,4 @@
-"""Weights alone, from any kind of folder that holds some."""
+"""Load weights alone, from a session state, a checkpoint, a model or an adapter."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _ADAPTER_SCALE = ("peft_type", "r", "lora_alpha", "use_rslora", "use_dora", "alp
 
 
 def loader(model: Any, folder: Path) -> Load:
-    """Raises unless `folder` has weights for all of `model` or for its adapter. Nothing changes until the call."""
+    """Check that `folder` has weights for all of `model` or for its adapter, and return a function to load them."""
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is not a folder. Weights from the Hub have to be downloaded first.")
     if (folder / state.FILE).exists():
@@ -82,8 +82,10 @@ def _from_model(model: Any, folder: Path) -> Load:
     if (path := weights.model_file(folder)) is None:
         raise FileNotFoundError(f"{folder} has no weights: it is no session state, checkpoint, model or adapter.")
     core, tensors = model.get_base_model() if saves_adapter(model) else model, model.state_dict(keep_vars=True)
-    own = {plain: tensors[name] for name, plain in names_in_base_model(model).items()}
-    saved = weights.in_model_names(core, weights.read_file(path), own) | (state_file.read(folder, "weights", 0) or {})
+    base_tensors = {plain: tensors[name] for name, plain in names_in_base_model(model).items()}
+    saved = weights.in_model_names(core, weights.read_file(path), base_tensors) | (
+        state_file.read(folder, "weights", 0) or {}
+    )
     digests = state_file.read(folder, "frozen", rank=0) or {}  # There are some under save_trainable_only.
     require_same_frozen(model, digests, folder)
     try:
@@ -97,7 +99,7 @@ def _from_model(model: Any, folder: Path) -> Load:
 
 
 def _into_base(model: Any, saved: Tensors, folder: Path, optional: Collection[str]) -> Load:
-    """`saved` is from a model without an adapter. A module that is trained whole gets its values twice."""
+    """Prepare to load weights that were saved without an adapter. Both copies of a `modules_to_save` get them."""
     if reason := saves_adapter(model) and adapter_depends_on_base(model):
         raise ValueError(
             f"{folder} can't replace the weights under this adapter, as {reason}. Build the model from it."

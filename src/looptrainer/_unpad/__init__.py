@@ -1,1 +1,1 @@
-"""The unpadded path: the same gradient from fewer tokens."""
+"""`LoopOptions(unpad=True)`: compute the same gradient from fewer tokens, by skipping padding and unused logits."""

@@ -1,4 +1,4 @@
-"""What a model's class and configuration say about running its rows in other groups."""
+"""Tell from a model's class and configuration whether its rows can be regrouped without changing the gradient."""
 
 from __future__ import annotations
 
@@ -26,19 +26,23 @@ _TASKS: dict[str, Task] = {
 # Each changes a layer token by token, and adds nothing to the loss.
 _PLAIN_ADAPTERS = {"LORA", "IA3", "LOHA", "LOKR", "OFT", "VERA", "LN_TUNING", "TRAINABLE_TOKENS"}
 _LOCAL_ATTENTION = re.compile(r"(sliding|local|attention|attn|keep)_(attention_)?window(_size)?$|^window_size$")
-# Attention in blocks, or over chosen tokens. A short trial never gets far enough to see it.
+# These settings mean block or sparse attention, which a short probe is too small to reveal.
 _SPARSE_ATTENTION = re.compile(r"^(index_|indexer_|compress_|lsh_|num_landmarks|num_random_blocks|block_sizes?$)")
 
 
 def task_of(trainer: LoopTrainer) -> Task | None:
     """What the model's loss is a mean over, if it is one of transformers' own and that is known."""
     model = core_model(trainer)
-    own = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
-    if not own.__module__.startswith("transformers.") or model.config.is_encoder_decoder or not _embeds_tokens(model):
+    forward_class = next(cls for cls in type(model).__mro__ if "forward" in vars(cls))
+    if (
+        not forward_class.__module__.startswith("transformers.")
+        or model.config.is_encoder_decoder
+        or not _embeds_tokens(model)
+    ):
         return None
     if compat.predicts_next_token(trainer):
         return "next token"
-    named = (task for ending, task in _TASKS.items() if own.__name__.endswith(ending))
+    named = (task for ending, task in _TASKS.items() if forward_class.__name__.endswith(ending))
     return None if "_loss_function" in vars(model) else next(named, None)
 
 
@@ -55,7 +59,7 @@ def configurations(model: Any) -> list[Any]:
 
 
 def _settings(model: Any) -> Iterator[tuple[str, Any]]:
-    """Those that are switched on, from every level of every configuration."""
+    """Yield the name and value of each setting that is switched on, at any depth of any sub-model's config."""
 
     def within(values: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
         for name, value in values.items():
@@ -69,7 +73,7 @@ def _settings(model: Any) -> Iterator[tuple[str, Any]]:
 
 
 def batch_dependence(trainer: LoopTrainer) -> str | None:
-    """What makes a row's gradient depend on the rows beside it, or on where in its batch it stands."""
+    """Why a row's gradient depends on the other rows of its batch or on its place there, if it does."""
     model = core_model(trainer)
     names = {name for name, _ in _settings(model)}
     if "output_router_logits" in names or getattr(trainer, "aux_loss_enabled", False):
@@ -85,28 +89,28 @@ def batch_dependence(trainer: LoopTrainer) -> str | None:
 
 
 def attention_span(model: Any) -> int:
-    """The longest example in which every token surely sees all before it."""
+    """The length up to which every token attends to all earlier ones, which a sliding window limits."""
     spans = (value for name, value in _settings(model) if _LOCAL_ATTENTION.search(name) and type(value) is int)
     return min((span for span in spans if span > 0), default=sys.maxsize)
 
 
-def steady_length(model: Any) -> int:
-    """The longest row before the model starts to go by a row's length, or by a token's column in it."""
+def max_regroupable_width(model: Any) -> int:
+    """The widest batch for which the model's output depends neither on that width nor on a token's column."""
     settings = list(_settings(model))
     names = {"attention_chunk_size", "floor_scale"}
-    if goes_by_position(model) or any(name == "llama_4_scaling_beta" for name, _ in settings):
+    if has_dynamic_rope(model) or any(name == "llama_4_scaling_beta" for name, _ in settings):
         names |= {"max_position_embeddings", "original_max_position_embeddings"}
     return min((int(value) - 1 for name, value in settings if name in names), default=sys.maxsize)
 
 
-def goes_by_position(model: Any) -> bool:
+def has_dynamic_rope(model: Any) -> bool:
     """Whether the largest position in a batch changes the rotary embedding of all."""
     kinds = (value for name, value in _settings(model) if name in ("rope_type", "type"))
     return any(kind in ("dynamic", "longrope", "su") for kind in kinds)
 
 
-def carries_state(model: Any) -> bool:
-    """Whether a convolution or a recurrence runs along the row, into which padding on the left can seep."""
+def has_recurrent_state(model: Any) -> bool:
+    """Whether a convolution or a recurrence runs along the row, so that left padding can affect the output."""
     return bool(getattr(model, "_is_stateful", False)) or any(isinstance(m, torch.nn.Conv1d) for m in model.modules())
 
 
@@ -115,13 +119,13 @@ def padding_token(model: Any) -> int | None:
 
 
 def updates_in_backward(model: Any) -> bool:
-    """LOMO and the layer-wise optimizers hook each parameter, and so may the user."""
-    names = ("_backward_hooks", "_post_accumulate_grad_hooks")  # the second from torch 2.1
+    """Whether a parameter has a gradient hook, as under LOMO and the layer-wise optimizers."""
+    names = ("_backward_hooks", "_post_accumulate_grad_hooks")  # The second exists from torch 2.1.
     return any(getattr(parameter, name, None) for parameter in model.parameters() for name in names)
 
 
-def adds_noise_by_length(trainer: LoopTrainer) -> bool:
-    return bool(getattr(trainer, "neftune_noise_alpha", None))  # from 4.35
+def uses_neftune(trainer: LoopTrainer) -> bool:
+    return bool(getattr(trainer, "neftune_noise_alpha", None))  # Trainer has it from transformers 4.35.
 
 
 def counts_rows(model: Any, labels: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Attention within each example of a flat row."""
+"""Keep attention within each example, when several examples are concatenated into one flat row."""
 
 from __future__ import annotations
 
@@ -12,13 +12,23 @@ from looptrainer import compat
 from looptrainer._unpad.rows import Row
 
 
-class PerExample:
-    """Gives each example to the attention function that the model would have used, or all to one `kernel`."""
+class PerExampleAttention:
+    """An attention function for a flat row.
+
+    It calls the model's usual attention function once per example, or a variable-length `kernel` once for all.
+    """
 
     def __init__(self, rows: Sequence[Row], kernel: Callable[..., Any] | None) -> None:
         # A padding token on the left may attend to nothing, for which attention gives zeros.
-        parts = [part for row in rows for part in [(1, False)] * row.blind + [(len(row) - row.blind, True)]]
-        self._lengths, self._attends = [length for length, _ in parts], [attends for _, attends in parts]
+        self._lengths: list[int] = []
+        self._attends: list[bool] = []
+        for row in rows:
+            if row.starts_on_padding:
+                self._lengths += [1, len(row) - 1]
+                self._attends += [False, True]
+            else:
+                self._lengths.append(len(row))
+                self._attends.append(True)
         self._kernel = kernel if all(self._attends) else None
         self._boundaries: dict[torch.device, torch.Tensor] = {}
 
@@ -31,18 +41,18 @@ class PerExample:
         if (more.get("sliding_window") or total) < max(self._lengths):
             raise RuntimeError("the model has a sliding window that unpad=True didn't find in its configuration")
         if self._kernel is not None and name == "sdpa" and self._suits_kernel(query, value, more):
-            return self._all_at_once(self._kernel, query, key, value, more.get("scaling")), None
+            return self._run_kernel(self._kernel, query, key, value, more.get("scaling")), None
         attend, outputs = compat.attention_function(name, module), []
-        future = None if name == "sdpa" else self._future(query)
+        causal_mask = None if name == "sdpa" else self._causal_mask(query)
         examples = zip(self._attends, *(each.split(self._lengths, dim=2) for each in (query, key, value)), strict=True)
         for attends, queries, keys, values in examples:
             length = queries.shape[2]
-            mask = None if future is None else future[..., :length, :length]
+            mask = None if causal_mask is None else causal_mask[..., :length, :length]
             output = attend(module, queries, keys, values, mask, **more)[0]
             outputs.append(output if attends else torch.zeros_like(output))
         return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0], None
 
-    def _future(self, query: torch.Tensor) -> torch.Tensor:
+    def _causal_mask(self, query: torch.Tensor) -> torch.Tensor:
         longest = max(self._lengths)
         return query.new_full((1, 1, longest, longest), torch.finfo(query.dtype).min).triu_(1)
 
@@ -52,13 +62,17 @@ class PerExample:
         plain = not more.get("dropout") and all(more.get(name) is None for name in ("softcap", "position_bias"))
         return plain and value.element_size() == 2 and size == value.shape[-1] and size <= 128 and size % 8 == 0
 
-    def _all_at_once(self, kernel: Callable[..., Any], query: Any, key: Any, value: Any, scale: Any) -> torch.Tensor:
+    def _run_kernel(self, kernel: Callable[..., Any], query: Any, key: Any, value: Any, scale: Any) -> torch.Tensor:
         if query.device not in self._boundaries:
             self._boundaries[query.device] = boundaries(self._lengths, query.device)
-        bounds, longest, sharing = self._boundaries[query.device], max(self._lengths), query.shape[1] // key.shape[1]
+        bounds, longest, heads_per_key = (
+            self._boundaries[query.device],
+            max(self._lengths),
+            query.shape[1] // key.shape[1],
+        )
         # Under autocast, rotary embeddings leave queries and keys in float32.
         query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
-        key, value = (each.repeat_interleave(sharing, dim=1) for each in (key, value))
+        key, value = (each.repeat_interleave(heads_per_key, dim=1) for each in (key, value))
         output: torch.Tensor = kernel(query.contiguous(), key, value, bounds, bounds, longest, longest, scale=scale)
         return output[None]
 

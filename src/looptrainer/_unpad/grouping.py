@@ -1,4 +1,4 @@
-"""Which rows are run together."""
+"""Divide a window's rows into groups, each of which becomes one forward pass."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ from looptrainer._unpad.rows import Row
 
 @dataclass(frozen=True)
 class Group:
-    """The rows of one piece, and whether they lie end to end."""
+    """The rows of one forward pass. They are concatenated if `flat`, and otherwise padded."""
 
     rows: tuple[Row, ...]
     flat: bool
 
 
 def packed(rows: Sequence[Row], budget: int) -> list[Group]:
-    """Few flat groups of much the same size, none with more than `budget` tokens. Every row must fit alone."""
+    """Pack rows into few flat groups of similar size, each within `budget` tokens. Every row must fit alone."""
     for count in itertools.count(-(-sum(map(len, rows)) // budget)):
         groups: list[list[Row]] = [[] for _ in range(count)]
         sizes = [(0, index) for index in range(count)]

@@ -1,4 +1,4 @@
-"""A causal LM's loss from its labelled positions only, a few at a time."""
+"""Compute a causal LM's loss from its labelled positions only, in chunks, so that the full logits never exist."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ class Head:
 
     Attributes:
         width: Logits per position.
-        scale, cap: Logits are multiplied by the one, and then softly held within the other.
+        scale: The factor by which the model multiplies its logits.
+        cap: The limit of the tanh soft-capping that follows, if there is any.
         uses_count: The summed loss is divided by `num_items_in_batch`, where that is given.
     """
 
@@ -41,7 +42,7 @@ class Head:
 
 
 class _WithGradients(torch.autograd.Function):
-    """A number whose gradients with respect to `sources` are known already."""
+    """Attaches gradients that are computed already to a scalar, for autograd to pass on to `sources`."""
 
     @staticmethod
     def forward(context: Any, value: torch.Tensor, gradients: Sequence[Any], *sources: torch.Tensor) -> torch.Tensor:
@@ -57,34 +58,39 @@ class _WithGradients(torch.autograd.Function):
 def _chunk_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     """The summed cross-entropy. `logits` is overwritten with its gradient, so no second such tensor is needed."""
     targets = targets.to(logits.device)[:, None]
-    right = logits.sub_(logits.amax(1, keepdim=True)).gather(1, targets)
+    target_logits = logits.sub_(logits.amax(1, keepdim=True)).gather(1, targets)
     totals = logits.exp_().sum(1, keepdim=True)
-    logits.div_(totals).scatter_add_(1, targets, torch.full_like(right, -1))
-    return (totals.log() - right).sum()
+    logits.div_(totals).scatter_add_(1, targets, torch.full_like(target_logits, -1))
+    return (totals.log() - target_logits).sum()
 
 
 def summed_loss(head: Head, project: Callable[..., Any], hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Each chunk is backpropagated through the head at once, so its logits are neither kept nor computed twice."""
+    """The summed cross-entropy of `hidden` against `targets`, computed in chunks.
+
+    Each chunk is backpropagated through the head at once, so its logits are neither kept nor computed twice.
+    """
     trains = torch.is_grad_enabled()
     parameters = [parameter for parameter in head.module.parameters() if parameter.requires_grad and trains]
     most = _LOGITS_AT_ONCE["cpu" if hidden.device.type == "cpu" else "other"]
     count = min(-(-len(hidden) * head.width // most), len(hidden))
-    losses, by_position = [], []
-    by_parameter: list[torch.Tensor | None] = [None] * len(parameters)
+    losses, hidden_grads = [], []
+    parameter_grads: list[torch.Tensor | None] = [None] * len(parameters)
     for chunk, wanted in zip(hidden.detach().tensor_split(count), targets.tensor_split(count), strict=True):
         logits = head.finish(project(chunk.requires_grad_(trains)[None]).squeeze(0))
         losses.append(_chunk_loss(logits.detach(), wanted))
         if trains:
             first, *rest = torch.autograd.grad(logits, [chunk, *parameters], logits.detach(), allow_unused=True)
-            by_position.append(first)
-            by_parameter = [new if old is None else old.add_(new) for old, new in zip(by_parameter, rest, strict=True)]
+            hidden_grads.append(first)
+            parameter_grads = [
+                new if old is None else old.add_(new) for old, new in zip(parameter_grads, rest, strict=True)
+            ]
             del rest
         del logits
     total = torch.stack(losses).sum()
     if not trains:
         return total
     attach: Callable[..., torch.Tensor] = _WithGradients.apply
-    return attach(total, [torch.cat(by_position), *by_parameter], hidden, *parameters)
+    return attach(total, [torch.cat(hidden_grads), *parameter_grads], hidden, *parameters)
 
 
 def _labelled(labels: Any) -> tuple[tuple[torch.Tensor, ...], torch.Tensor] | None:
@@ -102,14 +108,14 @@ def _picked(hidden: torch.Tensor, labels: torch.Tensor, where: tuple[torch.Tenso
 
 
 def labelled_loss(model: Any, head: Head) -> AbstractContextManager[None]:
-    """Given labels, the model returns its loss and no logits.
+    """Patch the model so that, given labels, it returns the chunked loss and no logits.
 
     Its own `forward` still runs, and the loss is made in its call of the head, where autocast is on.
     """
     forward, project = model.forward, head.module.forward
 
     @functools.wraps(forward)
-    def sparing(*args: Any, **kwargs: Any) -> Any:
+    def patched_forward(*args: Any, **kwargs: Any) -> Any:
         if (found := _labelled(kwargs.get("labels"))) is None:
             return forward(*args, **kwargs)
         labels, count, (where, targets) = kwargs.pop("labels"), kwargs.pop("num_items_in_batch", None), found
@@ -126,26 +132,26 @@ def labelled_loss(model: Any, head: Head) -> AbstractContextManager[None]:
         divisor = count if head.uses_count and count is not None else len(targets)
         return CausalLMOutput(loss=sums[0] / (divisor.to(sums[0].device) if torch.is_tensor(divisor) else divisor))
 
-    return compat.forward_replaced(model, sparing)
+    return compat.forward_replaced(model, patched_forward)
 
 
 def labelled_states(model: Any) -> AbstractContextManager[None]:
-    """For TRL's fused head, which works in chunks already: it is given the labelled positions only."""
+    """Patch the model so that TRL's fused head, which is chunked already, gets the labelled positions only."""
     forward, backbone = model.forward, model.base_model
     states_of = backbone.forward
 
     @functools.wraps(forward)
-    def sparing(*args: Any, **kwargs: Any) -> Any:
+    def patched_forward(*args: Any, **kwargs: Any) -> Any:
         if backbone is model or not kwargs.get("fused_lm_head") or (found := _labelled(kwargs.get("labels"))) is None:
             return forward(*args, **kwargs)
         labels, (where, targets) = kwargs["labels"], found
 
-        def picking(*args: Any, **kwargs: Any) -> Any:
+        def backbone_forward(*args: Any, **kwargs: Any) -> Any:
             outputs = states_of(*args, **kwargs)
             outputs.last_hidden_state = _picked(outputs.last_hidden_state, labels, where)[None]
             return outputs
 
-        with compat.forward_replaced(backbone, picking):
+        with compat.forward_replaced(backbone, backbone_forward):
             return forward(*args, **kwargs, shift_labels=targets[None])
 
-    return compat.forward_replaced(model, sparing)
+    return compat.forward_replaced(model, patched_forward)

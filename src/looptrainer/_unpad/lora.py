@@ -16,50 +16,58 @@ from looptrainer import compat
 
 
 class _Lora(torch.autograd.Function):
-    """Over a frozen base. `dropped` is the input after dropout, or `None` if there is no dropout."""
+    """A frozen linear layer plus LoRA. `dropped` is the input after dropout, or `None` without dropout."""
 
     @staticmethod
     def forward(context: Any, rows: Any, dropped: Any, down: Any, up: Any, base: Any, scale: float) -> torch.Tensor:
-        seen = rows if dropped is None else dropped
-        narrow = linear(seen, down).mul_(scale)
-        context.save_for_backward(seen, narrow, down, up, base.weight)
+        lora_input = rows if dropped is None else dropped
+        low_rank = linear(lora_input, down).mul_(scale)
+        context.save_for_backward(lora_input, low_rank, down, up, base.weight)
         context.scale, context.drops = scale, dropped is not None
-        return linear(rows, base.weight, base.bias).addmm_(narrow, up.T.to(narrow.dtype))
+        return linear(rows, base.weight, base.bias).addmm_(low_rank, up.T.to(low_rank.dtype))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-        seen, narrow, down, up, weight = (each.to(gradient.dtype) for each in context.saved_tensors)
-        for_rows, for_dropped, *_ = context.needs_input_grad
-        by_narrow = (gradient @ up).mul_(context.scale)
-        by_rows = gradient @ weight if for_rows else None
-        if by_rows is not None and not context.drops:
-            by_rows.addmm_(by_narrow, down)
-        return by_rows, by_narrow @ down if for_dropped else None, by_narrow.T @ seen, gradient.T @ narrow, None, None
+        lora_input, low_rank, down, up, weight = (each.to(gradient.dtype) for each in context.saved_tensors)
+        needs_rows, needs_dropped, *_ = context.needs_input_grad
+        grad_low_rank = (gradient @ up).mul_(context.scale)
+        grad_rows = gradient @ weight if needs_rows else None
+        if grad_rows is not None and not context.drops:
+            grad_rows.addmm_(grad_low_rank, down)
+        return (
+            grad_rows,
+            grad_low_rank @ down if needs_dropped else None,
+            grad_low_rank.T @ lora_input,
+            gradient.T @ low_rank,
+            None,
+            None,
+        )
 
 
-def _unwatched(module: Any) -> bool:
-    """Nothing would notice that this linear layer is not called."""
+def _is_plain_linear(module: Any) -> bool:
+    """Whether this is an ordinary `nn.Linear` without hooks, so that its `forward` can be bypassed."""
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     plain = type(module) is torch.nn.Linear and type(module.weight) is torch.nn.Parameter
     return plain and "forward" not in vars(module) and not any(hooks)
 
 
 def _parts(layer: Any) -> tuple[Any, Any, Any, float] | None:
+    """The layer's dropout, A, B and scale, or `None` if it can't be fused."""
     if (parts := compat.plain_lora(layer)) is None:
         return None
     base, (_, down, up, _) = layer.base_layer, parts
-    if not all(map(_unwatched, (base, down, up))) or up.bias is not None:
+    if not all(map(_is_plain_linear, (base, down, up))) or up.bias is not None:
         return None
     return None if base.weight.requires_grad or (base.bias is not None and base.bias.requires_grad) else parts
 
 
-def suits(layer: Any) -> bool:
+def can_fuse(layer: Any) -> bool:
     return _parts(layer) is not None
 
 
 def _fused(layer: Any, inputs: torch.Tensor) -> torch.Tensor | None:
-    if (parts := _parts(layer)) is None or watches_operations():
+    if (parts := _parts(layer)) is None or in_dispatch_mode():
         return None
     base, (dropout, down, up, scale) = layer.base_layer, parts
     if inputs.dtype != down.weight.dtype and not compat.autocasts(inputs.device):
@@ -76,8 +84,8 @@ def _forward(layer: Any, inputs: torch.Tensor, *args: Any, **kwargs: Any) -> Any
     return type(layer).forward(layer, inputs, *args, **kwargs) if result is None else result
 
 
-def agrees(layer: Any, tolerance: float) -> bool:
-    """With the installed PEFT's own result. The second factor is replaced, as it begins at zero."""
+def matches_peft(layer: Any, tolerance: float) -> bool:
+    """Whether the fused layer gives the installed PEFT's result. B starts at zero, so a random one is used."""
     if (parts := _parts(layer)) is None:
         return False
     inputs, up = torch.randn(2, 3, layer.base_layer.in_features).to(layer.base_layer.weight), parts[2]
@@ -88,7 +96,7 @@ def agrees(layer: Any, tolerance: float) -> bool:
 
 @contextmanager
 def fused(layers: list[Any]) -> Iterator[None]:
-    """Each layer decides at each call, as adapters can be switched and hooks added."""
+    """Fuse these layers inside the block. Each call checks again, as adapters can be switched and hooks added."""
     with ExitStack() as stack:
         for layer in layers:
             if "forward" not in vars(layer):
@@ -96,8 +104,8 @@ def fused(layers: list[Any]) -> Iterator[None]:
         yield
 
 
-def watches_operations() -> bool:
-    """As selective checkpointing does, which keeps a product and refuses one that was then changed in place."""
+def in_dispatch_mode() -> bool:
+    """Whether a torch dispatch mode is on. Selective checkpointing is one, and it refuses in-place changes."""
     return bool(torch._C._len_torch_dispatch_stack())
 
 

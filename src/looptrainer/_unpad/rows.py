@@ -1,4 +1,4 @@
-"""Where the tokens and labels of a window's rows are, and new batches made of just those."""
+"""Find the real tokens and labels in a window's padded rows, and build new batches from only those."""
 
 from __future__ import annotations
 
@@ -20,17 +20,18 @@ Batch = Mapping[str, Any]
 Positions = Literal["columns", "restart"]
 
 
-class Inexact(Exception):
-    """Says why a shortcut can't be shown to give the same gradient."""
+class NotExact(Exception):
+    """An optimization can't be shown to give the same gradient. The message says why."""
 
 
 @dataclass(frozen=True)
 class Row:
-    """The columns of one row that matter.
+    """The columns `start:end` of one padded row, which are all that its loss depends on.
 
     Attributes:
+        batch, index: Its micro-batch in the window, and its row in that micro-batch.
         labels: How many terms of the loss it has.
-        blind: It begins with one padding token, from which its first label is predicted.
+        starts_on_padding: It begins with one padding token, from which its first label is predicted.
     """
 
     batch: int
@@ -38,24 +39,24 @@ class Row:
     start: int
     end: int
     labels: int = 0
-    blind: bool = False
+    starts_on_padding: bool = False
 
     def __len__(self) -> int:
         return self.end - self.start
 
 
-def check_form(batches: Sequence[Any], task: Task) -> None:
+def check_batch_format(batches: Sequence[Any], task: Task) -> None:
     """Raises unless the batches hold text and its labels, and nothing else."""
     for batch in batches:
         if not isinstance(batch, Mapping) or not {"input_ids", "labels"} <= batch.keys():
-            raise Inexact("a batch has no input_ids or no labels")
+            raise NotExact("a batch has no input_ids or no labels")
         if unknown := sorted((batch.keys() - {*_BY_TOKEN, "labels"}) | (batch.keys() ^ batches[0].keys())):
-            raise Inexact(f"it is not known how to cut a batch's {unknown[0]!r}")
+            raise NotExact(f"it is not known how to cut a batch's {unknown[0]!r}")
         shape = batch["input_ids"].shape if torch.is_tensor(batch["input_ids"]) else ()
         for key, value in batch.items():
             axes = 1 if key == "labels" and task == "row" else None
             if len(shape) != 2 or not all(shape) or not torch.is_tensor(value) or value.shape[:axes] != shape[:axes]:
-                raise Inexact(f"a batch's {key!r} is not a tensor with an entry for each {'row' if axes else 'token'}")
+                raise NotExact(f"a batch's {key!r} is not a tensor with an entry for each {'row' if axes else 'token'}")
 
 
 def _last(flags: torch.Tensor) -> torch.Tensor:
@@ -63,50 +64,63 @@ def _last(flags: torch.Tensor) -> torch.Tensor:
     return (flags * torch.arange(1, flags.shape[1] + 1, device=flags.device)).amax(1)
 
 
-def _measure(batch: Batch, task: Task, model: Any, whole: bool) -> torch.Tensor:
-    """For each row: `Row`'s four measures, then a flag for each of `_FAULTS`."""
+def _measure(batch: Batch, task: Task, model: Any, keep_all_tokens: bool) -> torch.Tensor:
+    """For each row: its `start`, `end`, `labels` and `starts_on_padding`, then a flag for each of `_ROW_ERRORS`."""
     ids, labels = batch["input_ids"], batch["labels"]
     mask = batch.get("attention_mask", torch.ones_like(ids))
     real = mask.ne(0)
     start, end = ids.shape[1] - _last(real.flip(1)), _last(real)
-    broken = real.sum(1).ne(end - start) | mask.ne(real).any(1)
-    blind = stray = odd_padding = torch.zeros_like(broken)
+    bad_mask = real.sum(1).ne(end - start) | mask.ne(real).any(1)
+    starts_on_padding = labelled_padding = wrong_pad_token = torch.zeros_like(bad_mask)
     if task == "row":
-        marked = (~blind if counts_rows(model, labels) else labels.ne(IGNORED)).reshape(len(ids), -1)
-        if (padding := padding_token(model)) is not None:  # by which a decoder finds the token to classify
-            odd_padding = (ids.ne(padding) & ~real).any(1)
+        marked = (torch.ones_like(bad_mask) if counts_rows(model, labels) else labels.ne(IGNORED)).reshape(len(ids), -1)
+        if (padding := padding_token(model)) is not None:  # A decoder finds the token to classify by the padding token.
+            wrong_pad_token = (ids.ne(padding) & ~real).any(1)
     else:
         marked = labels.ne(IGNORED)
         if task == "next token":
             marked[:, 0] = False
-            blind = marked.gather(1, start.clamp(max=ids.shape[1] - 1)[:, None])[:, 0]
-            start, end = start - blind.long(), end if whole else _last(marked)
-        stray = (marked & ~real).any(1)
-    return torch.stack([start, end, marked.sum(1), *(flag.long() for flag in (blind, broken, stray, odd_padding))], 1)
+            starts_on_padding = marked.gather(1, start.clamp(max=ids.shape[1] - 1)[:, None])[:, 0]
+            start = start - starts_on_padding.long()
+            if not keep_all_tokens:
+                end = _last(marked)
+        labelled_padding = (marked & ~real).any(1)
+    return torch.stack(
+        [
+            start,
+            end,
+            marked.sum(1),
+            *(flag.long() for flag in (starts_on_padding, bad_mask, labelled_padding, wrong_pad_token)),
+        ],
+        1,
+    )
 
 
-_FAULTS = (
+_ROW_ERRORS = (
     "a row's attention_mask is not one run of ones",
     "padding has labels; set them to -100",
     "the padding is not the model's pad_token_id",
 )
 
 
-def survey(batches: Sequence[Batch], task: Task, model: Any, whole: bool) -> list[Row]:
-    """With one read from the device. Unless `whole`, tokens that no label depends on are left out too."""
+def find_rows(batches: Sequence[Batch], task: Task, model: Any, keep_all_tokens: bool) -> list[Row]:
+    """Locate each row's tokens, with one read from the device.
+
+    Unless `keep_all_tokens` is set, tokens that no label depends on are left out as well as the padding.
+    """
     if "position_ids" in batches[0] and "attention_mask" not in batches[0]:
-        raise Inexact("the rows are packed already")
-    measures = iter(torch.cat([_measure(batch, task, model, whole) for batch in batches]).tolist())
+        raise NotExact("the rows are packed already")
+    measures = iter(torch.cat([_measure(batch, task, model, keep_all_tokens) for batch in batches]).tolist())
     rows = []
     for number, batch in enumerate(batches):
         for index in range(len(batch["input_ids"])):
-            start, end, labels, blind, *faults = next(measures)
-            if any(faults):
-                raise Inexact(_FAULTS[faults.index(1)])
-            if labels or whole:
-                rows.append(Row(number, index, start, end, labels, bool(blind)))
+            start, end, labels, starts_on_padding, *errors = next(measures)
+            if any(errors):
+                raise NotExact(_ROW_ERRORS[errors.index(1)])
+            if labels or keep_all_tokens:
+                rows.append(Row(number, index, start, end, labels, bool(starts_on_padding)))
     if not any(row.labels for row in rows):
-        raise Inexact("a window has no label")
+        raise NotExact("a window has no label")
     return rows
 
 
@@ -117,7 +131,7 @@ def _parts(batches: Sequence[Batch], rows: Sequence[Row], key: str) -> list[torc
 def _positions(rows: Sequence[Row], positions: Positions) -> list[torch.Tensor]:
     if positions == "columns":
         return [torch.arange(row.start, row.end) for row in rows]
-    return [(torch.arange(len(row)) - int(row.blind)).clamp(min=0) for row in rows]
+    return [(torch.arange(len(row)) - int(row.starts_on_padding)).clamp(min=0) for row in rows]
 
 
 def flat(batches: Sequence[Batch], rows: Sequence[Row], positions: Positions) -> dict[str, Any]:
@@ -125,7 +139,7 @@ def flat(batches: Sequence[Batch], rows: Sequence[Row], positions: Positions) ->
     piece = {key: torch.cat(_parts(batches, rows, key))[None] for key in batches[0] if key != "attention_mask"}
     if "position_ids" not in piece:
         piece["position_ids"] = torch.cat(_positions(rows, positions))[None].to(piece["input_ids"].device)
-    # Or an example's first label would be predicted from the example before it.
+    # Otherwise an example's first label would be predicted from the example before it.
     piece["labels"][0, [0, *accumulate(map(len, rows[:-1]))]] = IGNORED
     return piece
 

@@ -1,4 +1,4 @@
-"""`metrics.csv` and `loss.png`."""
+"""Write a job's `metrics.csv` and `loss.png` from the trainer's log history."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _SMOOTHED_FROM = 40
 
 
 def _rows(history: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """One for each step that has a loss."""
+    """Merge the log entries into one row for each step that has a loss."""
     rows: dict[int, dict[str, Any]] = {}
     for entry in history:
         if "loss" in entry or "eval_loss" in entry:
@@ -35,7 +35,8 @@ def write_table(history: Iterable[Mapping[str, Any]], folder: Path) -> None:
 
 
 def draw_curve(history: Sequence[Mapping[str, Any]], title: str, folder: Path) -> None:
-    rows, figure = _rows(history), Figure((8, 4.5), layout="constrained")  # not pyplot, which is not for threads
+    # pyplot is not thread-safe, so the figure is made directly.
+    rows, figure = _rows(history), Figure((8, 4.5), layout="constrained")
     axes = figure.add_subplot(xlabel="Step", ylabel="Loss")
     steps, losses = ([row[key] for row in rows if "loss" in row] for key in ("step", "loss"))
     if len(steps) < _SMOOTHED_FROM:
@@ -46,7 +47,9 @@ def draw_curve(history: Sequence[Mapping[str, Any]], title: str, folder: Path) -
         axes.plot(steps, losses, color="tab:blue", alpha=0.25, linewidth=1, label="Training")
         axes.plot(*smooth, color="tab:blue", label=f"Training, mean of {width}")
     if scores := [(row["step"], row["eval_loss"]) for row in rows if "eval_loss" in row]:
-        label = f"Evaluation: {scores[0][1]:.3f}" + f" to {scores[-1][1]:.3f}" * (len(scores) > 1)
+        label = f"Evaluation: {scores[0][1]:.3f}"
+        if len(scores) > 1:
+            label += f" to {scores[-1][1]:.3f}"
         axes.plot(*zip(*scores, strict=True), "o-", color="tab:orange", label=label)
     axes.set_title(title, loc="left", parse_math=False)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))

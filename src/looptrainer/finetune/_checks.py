@@ -1,4 +1,4 @@
-"""What can be refused before anything is loaded, but needs transformers to tell."""
+"""Check that the installed packages can run a config, before anything is loaded."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`looptrainer finetune`."""
+"""`looptrainer finetune`: run a job or a dry run in the terminal, and stop it on a signal."""
 
 from __future__ import annotations
 
@@ -20,30 +20,30 @@ from rich.console import Console
 
 from looptrainer._utils.distributed import leave_group
 from looptrainer.finetune._config import FinetuneConfig
+from looptrainer.finetune._display import TerminalDisplay
 from looptrainer.finetune._job import FinetuneJob
 from looptrainer.finetune._preview import previewed
-from looptrainer.finetune._progress import GLANCE, Line
-from looptrainer.finetune._screen import Screen
+from looptrainer.finetune._progress import POLL_SECONDS, ProgressChannel
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM
-_ECHO = 0.5  # seconds within which a second signal is the launcher's copy of the first
+_DUPLICATE_SIGNAL_SECONDS = 0.5  # A second signal this soon is the process launcher's copy of the first.
 
 
 def finetune(config: FinetuneConfig, options: argparse.Namespace) -> int:
-    """Returns the exit status."""
+    """Run the command, and return its exit status."""
     first = os.environ.get("RANK", "0") == "0"
-    screen = Screen(enabled=first)
-    transformers.logging.disable_progress_bar()  # they would tear ours
+    display = TerminalDisplay(enabled=first)
+    transformers.logging.disable_progress_bar()  # They would garble the job's own progress bar.
     datasets.disable_progress_bars()
     if options.dry_run:
-        return _dry_run(config, screen, options.json) if first else 0
-    return _train(config, screen, options.json and first)
+        return _dry_run(config, display, options.json) if first else 0
+    return _train(config, display, options.json and first)
 
 
-def _dry_run(config: FinetuneConfig, screen: Screen, as_json: bool) -> int:
+def _dry_run(config: FinetuneConfig, display: TerminalDisplay, as_json: bool) -> int:
     with ExitStack() as stack:
-        with screen.showing():
-            preview = stack.enter_context(previewed(config, Line([screen.update])))
+        with display.showing():
+            preview = stack.enter_context(previewed(config, ProgressChannel([display.update])))
         if as_json:
             preview.write_json(sys.stdout)
         else:
@@ -51,23 +51,23 @@ def _dry_run(config: FinetuneConfig, screen: Screen, as_json: bool) -> int:
     return 0
 
 
-def _train(config: FinetuneConfig, screen: Screen, as_json: bool) -> int:
-    with screen.showing(), FinetuneJob(config) as job, _stopping(job) as arrived:
-        job.on_progress(screen.update)
+def _train(config: FinetuneConfig, display: TerminalDisplay, as_json: bool) -> int:
+    with display.showing(), FinetuneJob(config) as job, _stopping(job) as arrived:
+        job.on_progress(display.update)
         job.start()
         told, progress = False, None
         while progress is None:
             if arrived and not told:
                 told = True
-                job.stop()  # the signal may have come before the start
-                screen.say("Stopping, with a save. Press Ctrl-C again to quit at once.", "yellow")
+                job.stop()  # The signal may have come before the start.
+                display.say("Stopping, with a save. Press Ctrl-C again to quit at once.", "yellow")
             try:
-                progress = job.wait(GLANCE)
+                progress = job.wait(POLL_SECONDS)
             except TimeoutError:
-                if job.progress.state == "failed":  # of a timeout of its own
+                if job.progress.state == "failed":  # The job itself failed with a TimeoutError.
                     job.wait()
-    screen.conclude(progress)
-    if as_json:  # which has no NaN
+    display.conclude(progress)
+    if as_json:  # JSON has no NaN, so it becomes null.
         figures = dataclasses.asdict(progress).items()
         print(json.dumps({key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in figures}))
     leave_group()
@@ -76,16 +76,16 @@ def _train(config: FinetuneConfig, screen: Screen, as_json: bool) -> int:
 
 @contextmanager
 def _stopping(job: FinetuneJob) -> Iterator[list[tuple[int, float]]]:
-    """Yields the signals that have arrived, each with its time."""
+    """Stop the job on SIGINT or SIGTERM. Yields a list that collects each signal with its time."""
     arrived: list[tuple[int, float]] = []
 
     def handle(number: int, frame: Any) -> None:
         arrived.append((number, time.monotonic()))
         job.stop()
-        if number == signal.SIGINT and arrived[-1][1] - arrived[0][1] > _ECHO:
+        if number == signal.SIGINT and arrived[-1][1] - arrived[0][1] > _DUPLICATE_SIGNAL_SECONDS:
             with suppress(OSError):
-                os.write(2, b"\x1b[?25h\n" if os.isatty(2) else b"")  # the cursor, which the bar hid
-            os._exit(128 + number)  # as a kill, which leaves the last checkpoint whole
+                os.write(2, b"\x1b[?25h\n" if os.isatty(2) else b"")  # This shows the cursor, which the bar hid.
+            os._exit(128 + number)  # Like a kill, this leaves the last checkpoint complete.
 
     previous = {number: signal.signal(number, handle) for number in _SIGNALS}
     try:

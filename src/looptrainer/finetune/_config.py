@@ -16,8 +16,14 @@ ROLES = ("text", "prompt", "completion", "context", "system", "messages", "tools
 PathLike = str | os.PathLike[str]
 
 
-class Kind(NamedTuple):
-    """What a field may hold, and `argparse`'s keywords for it."""
+class FieldType(NamedTuple):
+    """The values that a config field accepts.
+
+    Attributes:
+        wanted: Their description, for the error message.
+        holds: Tells whether a value is one of them.
+        parsing: `argparse`'s keywords for the field's option.
+    """
 
     wanted: str
     holds: Callable[[Any], bool]
@@ -35,30 +41,30 @@ def _is_encoding(value: Any) -> bool:
         return False
 
 
-def _number(wanted: str, holds: Callable[[float], bool]) -> Kind:
+def _number(wanted: str, holds: Callable[[float], bool]) -> FieldType:
     def check(value: Any) -> bool:
         return type(value) in (int, float) and math.isfinite(value) and holds(value)
 
-    return Kind(wanted, check, {"type": float, "metavar": "X"})
+    return FieldType(wanted, check, {"type": float, "metavar": "X"})
 
 
-def _whole(least: int) -> Kind:
+def _whole(least: int) -> FieldType:
     wanted = f"a whole number, {least} or more"
-    return Kind(wanted, lambda value: type(value) is int and least <= value < 2**32, {"type": int, "metavar": "N"})
+    return FieldType(wanted, lambda value: type(value) is int and least <= value < 2**32, {"type": int, "metavar": "N"})
 
 
-def _choice(*choices: str) -> Kind:
-    return Kind(f"one of {', '.join(choices)}", lambda value: value in choices, {"choices": choices})
+def _choice(*choices: str) -> FieldType:
+    return FieldType(f"one of {', '.join(choices)}", lambda value: value in choices, {"choices": choices})
 
 
-def _several(wanted: str, holds: Callable[[Any], bool], least: int = 1, **parsing: Any) -> Kind:
-    return Kind(wanted, lambda values: len(values) >= least and all(map(holds, values)), {"nargs": "+", **parsing})
+def _several(wanted: str, holds: Callable[[Any], bool], least: int = 1, **parsing: Any) -> FieldType:
+    return FieldType(wanted, lambda values: len(values) >= least and all(map(holds, values)), {"nargs": "+", **parsing})
 
 
-SWITCH = Kind("True or False", lambda value: isinstance(value, bool))
-MAPPING = Kind("a dict", lambda value: isinstance(value, Mapping) and all(isinstance(key, str) for key in value))
-_NAME = Kind("a name or a path", _is_name, {"metavar": "NAME"})
-_TEXT = Kind("a text that is not empty", lambda value: isinstance(value, str) and bool(value), {"metavar": "NAME"})
+SWITCH = FieldType("True or False", lambda value: isinstance(value, bool))
+MAPPING = FieldType("a dict", lambda value: isinstance(value, Mapping) and all(isinstance(key, str) for key in value))
+_NAME = FieldType("a name or a path", _is_name, {"metavar": "NAME"})
+_TEXT = FieldType("a text that is not empty", lambda value: isinstance(value, str) and bool(value), {"metavar": "NAME"})
 _NAMES = _several("a name or a path, or a list of them", _is_name, metavar="NAME")
 _POSITIVE = _number("a number above 0", lambda value: value > 0)
 _NOT_NEGATIVE = _number("a number, 0 or more", lambda value: value >= 0)
@@ -67,28 +73,84 @@ _SCHEDULES = "linear", "cosine", "cosine_with_restarts", "polynomial", "inverse_
 _TRACKERS = "tensorboard", "wandb"
 
 
-def _about(group: str, kind: Kind, text: str, binds: bool = True) -> dict[str, Any]:
-    """A field that `binds` can't be changed once the run has a checkpoint."""
-    return {"group": group, "kind": kind, "help": text, "binds": binds}
+def _about(group: str, kind: FieldType, text: str, fixed: bool = True) -> dict[str, Any]:
+    """A field's metadata. A `fixed` field can't be changed once the run has a checkpoint."""
+    return {"group": group, "kind": kind, "help": text, "fixed": fixed}
 
 
-def _option(default: Any, group: str, kind: Kind, text: str, binds: bool = True) -> Any:
-    return field(default=default, metadata=_about(group, kind, text, binds))
+def _option(default: Any, group: str, kind: FieldType, text: str, fixed: bool = True) -> Any:
+    return field(default=default, metadata=_about(group, kind, text, fixed))
 
 
 def _secret(text: str) -> Any:
-    return field(default=None, repr=False, metadata=_about("secret", _TEXT, text, binds=False))
+    return field(default=None, repr=False, metadata=_about("secret", _TEXT, text, fixed=False))
 
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneConfig:
-    """What a `FinetuneJob` trains, on what, and how. `looptrainer finetune --help` describes each field.
+    """What a `FinetuneJob` trains, on what, and how.
 
     A wrong type or value raises `ValueError` here. Paths are relative to the working folder at `start()`.
+
+    Args:
+        model: A model's name on the Hub, or its folder.
+        data: JSONL, JSON, CSV, TSV or Parquet files, a folder, or a Hub dataset.
+        output_dir: The folder for the model, checkpoints and metrics (default: runs/MODEL-DATA).
+        merge: Write the merged model instead of the adapter.
+        logging_steps: Steps between two entries in the metrics.
+        eval_steps: Steps between evaluations (default: a tenth of the run, at least 10).
+        save_steps: Steps between checkpoints; the last two are kept.
+        report_to: Where else to log: tensorboard, wandb or both.
+        wandb_project: The project on W&B.
+        subset: A Hub dataset's subset.
+        split: The split to train on (default: train).
+        eval_data: The data to evaluate on.
+        eval_split: The split to evaluate on.
+        evaluate: Evaluate, on rows held out if there are no others.
+        columns: The column for any of text, prompt, completion, context, system, messages, tools, image, in place of
+            detection.
+        encoding: The files' encoding (default: UTF-8, UTF-16 or Windows-1252, as found).
+        chat_template: A Jinja file in place of the model's template, or 'none' to join the texts.
+        completions_only: Learn the assistant's turns only.
+        max_length: Tokens at which a row is cut (default: 2048, or the model's limit if that is lower).
+        packing: Fill each row up to max_length with several examples.
+        data_collator: A function that makes a batch of a list of examples.
+        revision: The model's branch, tag or commit on the Hub.
+        trust_remote_code: Run the code that comes with the model.
+        processor_options: Keywords for loading the tokenizer or processor.
+        method: `lora` trains an adapter, and `full` all weights.
+        load_in_4bit: Quantise the frozen weights with bitsandbytes.
+        precision: Auto, bf16, fp16 or fp32; auto is bf16 or fp16 on a GPU, else fp32.
+        activation_checkpointing: Recompute activations, to use less memory and more time.
+        unpad: Skip padding wherever that gives the same gradient.
+        tune_vision: Train a vision model's image encoder and connector.
+        tune_language: Train the language model.
+        lora_rank: The adapter's rank.
+        lora_alpha: The adapter's scale times its rank (default: twice the rank).
+        lora_dropout: Dropout on the adapter's input.
+        target_modules: Layers to adapt.
+        tune_attention: Adapt the target layers that are in attention modules.
+        tune_mlp: Adapt the other target layers.
+        use_rslora: Divide alpha by the square root of the rank.
+        use_loftq: Begin with an adapter that makes up for 4-bit rounding.
+        epochs: Passes over the data (default: 1).
+        max_steps: Updates, in place of epochs.
+        batch_size: Rows in a micro-batch, on each process.
+        gradient_accumulation_steps: Micro-batches in an update.
+        learning_rate: The peak learning rate (default: 2e-4 for LoRA, else 2e-5).
+        warmup_ratio: The warm-up's share of the run (default: none).
+        warmup_steps: Updates of warm-up, in place of a ratio.
+        optimizer: Any name that TrainingArguments takes as optim.
+        scheduler: The learning rate schedule.
+        weight_decay: Weight decay, which is not applied to biases or norms.
+        max_grad_norm: The norm to clip to; 0 for no clipping.
+        seed: The seed for the held-out rows, the adapter, the order and dropout.
+        hub_token: The token for the Hub (default: HF_TOKEN, or the stored login).
+        wandb_token: The token for W&B (default: WANDB_API_KEY, or the stored login).
     """
 
     model: PathLike = field(metadata=_about("main", _NAME, "a model's name on the Hub, or its folder"))
-    # The data binds through a digest of the examples, so that a file may be moved or saved in another way.
+    # A resume compares a digest of the examples and not this path, so a file may be moved or saved in another way.
     data: PathLike | Sequence[PathLike] = field(
         metadata=_about("main", _NAMES, "JSONL, JSON, CSV, TSV or Parquet files, a folder, or a Hub dataset", False)
     )
@@ -121,7 +183,7 @@ class FinetuneConfig:
     encoding: str | None = _option(
         None,
         "data",
-        Kind("an encoding such as cp1251", _is_encoding, {"metavar": "NAME"}),
+        FieldType("an encoding such as cp1251", _is_encoding, {"metavar": "NAME"}),
         "of the files (default: UTF-8, UTF-16 or Windows-1252, as found)",
         False,
     )
@@ -136,7 +198,7 @@ class FinetuneConfig:
     data_collator: Callable[[list[dict[str, Any]]], Any] | str | None = _option(
         None,
         "data",
-        Kind("a function, or 'module:name'", lambda v: callable(v) or _TEXT.holds(v), {"metavar": "MODULE:NAME"}),
+        FieldType("a function, or 'module:name'", lambda v: callable(v) or _TEXT.holds(v), {"metavar": "MODULE:NAME"}),
         "a function that makes a batch of a list of examples",
         False,
     )
@@ -190,7 +252,8 @@ class FinetuneConfig:
                 continue
             value = as_tuple(given) if "nargs" in kind.parsing else given
             if not kind.holds(value):
-                raise UsageError(f"{item.name} must be {kind.wanted}" + f", not {given!r:.80}" * item.repr + ".")
+                shown = f", not {given!r:.80}" if item.repr else ""  # A secret is never shown.
+                raise UsageError(f"{item.name} must be {kind.wanted}{shown}.")
             object.__setattr__(self, item.name, dict(value) if kind is MAPPING else value)
         for role, column in (self.columns or {}).items():
             if role not in ROLES:

@@ -21,20 +21,20 @@ def align_tokens(model: Any, tokenizer: Any, closing: str | None) -> None:
 
 
 def save(model: Any, processor: Any, merge: bool, folder: Path) -> None:
-    """A merge uses the model up."""
+    """Write the model and its processor to `folder`. After a merge the model can't be used again."""
     folder.mkdir()
     if isinstance(model, peft.PeftModel) and merge:
         model = (_dequantised(model, folder) if is_quantised(model) else model).merge_and_unload()
     if isinstance(model, peft.PeftModel):
-        model.save_pretrained(str(folder), save_embedding_layers=False)  # or PEFT would ask the Hub
+        model.save_pretrained(str(folder), save_embedding_layers=False)  # Otherwise PEFT would ask the Hub.
     else:
-        model.config.get_text_config().use_cache = True  # training turned it off
+        model.config.get_text_config().use_cache = True  # Training turned it off.
         model.save_pretrained(folder)
     processor.save_pretrained(folder)
 
 
 def _dequantised(model: Any, scratch: Path) -> Any:
-    """The adapter was trained on the rounded weights, and a merge in 4 bits would round it away."""
+    """The adapter on a dequantised base. A merge into 4-bit weights would round the adapter away."""
     with TemporaryDirectory(dir=scratch) as adapter:
         model.save_pretrained(adapter, save_embedding_layers=False)
         return peft.PeftModel.from_pretrained(dequantised(model.unload()), adapter, torch_device="cpu")

@@ -1,4 +1,4 @@
-"""A job's folder: whose it is, whether it can be resumed, and the model that is written there."""
+"""A job's output folder: check that the job may use or resume it, and write the final model there."""
 
 from __future__ import annotations
 
@@ -27,9 +27,11 @@ def _as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
 
 
-def _binding(config: FinetuneConfig) -> dict[str, Any]:
-    settings = {item.name: getattr(config, item.name) for item in fields(config) if item.metadata["binds"]}
-    if (model := Path(config.model).expanduser()).is_dir():  # known by its weights, as folders get moved
+def _fixed_settings(config: FinetuneConfig) -> dict[str, Any]:
+    """The settings that a resume must not change, as they are stored."""
+    settings = {item.name: getattr(config, item.name) for item in fields(config) if item.metadata["fixed"]}
+    # A local model is identified by its weights, as folders get moved.
+    if (model := Path(config.model).expanduser()).is_dir():
         files = sorted([*model.glob("*.safetensors"), *model.glob("pytorch_model*.bin")])
         settings["model"] = (
             f"weights {zlib.crc32(json.dumps(list(map(manifest.sampled_checksum, files))).encode()):08x}"
@@ -37,16 +39,16 @@ def _binding(config: FinetuneConfig) -> dict[str, Any]:
     return dict(_as_json(settings))
 
 
-class Folder:
-    """Construction only reads, and raises if the job can't use the folder.
+class OutputFolder:
+    """The folder and its `finetune.json`. Construction only reads, and raises if the job can't use the folder.
 
     Attributes:
-        resumes: It has a checkpoint.
-        started, run_id: Of the first attempt at this run.
+        resumes: Whether it has a checkpoint to resume from.
+        started, run_id: The start time and the ID of the first attempt at this run.
     """
 
     def __init__(self, path: Path, config: FinetuneConfig) -> None:
-        self.path, self._settings = path, _binding(config)
+        self.path, self._settings = path, _fixed_settings(config)
         self._record = self._read()
         self.resumes = catalog.has_checkpoint(path)
         kept = self._record if self.resumes else {}
@@ -77,7 +79,7 @@ class Folder:
             )
 
     def claim(self, digest: str) -> None:
-        """Before anything else is written."""
+        """Record the job's settings and the digest of its examples. Call it before anything else is written."""
         identity = {"format": FORMAT, "id": self.run_id, "started": self.started.isoformat()}
         self._write(**identity, settings=self._settings, examples=digest, model_files=self._model_files)
 
@@ -90,7 +92,10 @@ class Folder:
         records.write(self.path / RECORD, self._record)
 
     def replace_model(self, save: Callable[[Path], None]) -> None:
-        """An earlier model's files go, as transformers would load an old adapter in place of a merged model."""
+        """Write the model with `save`, in place of any earlier one.
+
+        The earlier files are deleted, as transformers would load an old adapter in place of a merged model.
+        """
         staged = self.path / ".model.partial"
         shutil.rmtree(staged, ignore_errors=True)
         try:

@@ -12,19 +12,26 @@ from transformers.pytorch_utils import Conv1D
 
 from looptrainer import compat
 from looptrainer._utils.errors import UsageError, nearest
-from looptrainer.finetune._base import Base
+from looptrainer.finetune._base import PretrainedSource
 from looptrainer.finetune._config import FinetuneConfig, as_tuple
-from looptrainer.finetune._progress import Line
+from looptrainer.finetune._progress import ProgressChannel
 
 
-def trainable(base: Base, config: FinetuneConfig, args: Any, line: Line, resumes: bool) -> Any:
-    half = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
+def trainable(
+    base: PretrainedSource, config: FinetuneConfig, args: Any, channel: ProgressChannel, resumes: bool
+) -> Any:
+    """Load the model, and add its adapter or freeze the parts that are not trained."""
+    compute_dtype = torch.float32
+    if args.bf16:
+        compute_dtype = torch.bfloat16
+    elif args.fp16:
+        compute_dtype = torch.float16
     # Weights that are trained stay in float32: an update is often too small to change one of 16 bits.
-    options: dict[str, Any] = {"dtype": half if config.method == "lora" else torch.float32}
+    options: dict[str, Any] = {"dtype": compute_dtype if config.method == "lora" else torch.float32}
     if config.load_in_4bit:
         options["device_map"] = {"": "cpu" if args.device.type == "cpu" else args.device}
         options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=half
+            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype
         )
     transformers.set_seed(config.seed)
     model = base.weights(**options)
@@ -35,8 +42,8 @@ def trainable(base: Base, config: FinetuneConfig, args: Any, line: Line, resumes
         return _partly_frozen(model, config)
     adapted = peft.get_peft_model(model, _lora(model, config))
     if config.use_loftq and not resumes:
-        line.publish(message="Fitting the adapter to the 4-bit rounding (LoftQ)")
-        _make_up_for_rounding(model, base.weights(dtype="auto"), line)
+        channel.publish(message="Fitting the adapter to the 4-bit rounding (LoftQ)")
+        _apply_loftq(model, base.weights(dtype="auto"), channel)
     return adapted
 
 
@@ -100,11 +107,14 @@ def _targets(model: Any, config: FinetuneConfig) -> str | list[str]:
 
 
 @torch.no_grad()
-def _make_up_for_rounding(model: Any, exact: Any, line: Line) -> None:
-    """One step of LoftQ. PEFT's own leaves out the adapter's scale, and finds no weight that was renamed on loading."""
+def _apply_loftq(model: Any, exact: Any, channel: ProgressChannel) -> None:
+    """Initialise the adapter with one step of LoftQ.
+
+    PEFT's version leaves out the adapter's scale, and finds no weight that was renamed on loading.
+    """
     for name, layer in model.named_modules():
         if "lora_A" in layer._modules and not layer.base_layer.weight.is_floating_point():
-            line.check()
+            channel.check()
             down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
             original = exact.get_submodule(name)
             weight = original.weight.T if isinstance(original, Conv1D) else original.weight
@@ -116,7 +126,7 @@ def _make_up_for_rounding(model: Any, exact: Any, line: Line) -> None:
 
 
 def _check_packing(model: Any) -> None:
-    """The second example's logits must have no gradient at all at the first one's tokens."""
+    """Raise if packed examples would see each other: the second's logits must have no gradient at the first."""
     embedded: list[torch.Tensor] = []
 
     def note(module: Any, args: Any, output: torch.Tensor) -> torch.Tensor:
@@ -139,7 +149,7 @@ def is_quantised(model: Any) -> bool:
 
 
 def dequantised(model: Any) -> Any:
-    """On the CPU, as the device may be too small for it."""
+    """Dequantise the model on the CPU, as the device may be too small for the result."""
     model = model.to("cpu").dequantize()
     vars(model).pop("peft_config", None)
     return model

@@ -15,8 +15,8 @@ _FIELDS = [item for item in fields(FinetuneConfig) if item.metadata["group"] != 
 
 
 def _pair(text: str) -> tuple[str, str]:
-    key, sign, value = text.partition("=")
-    if not sign:
+    key, equals, value = text.partition("=")
+    if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} must be KEY=VALUE")
     return key, value
 

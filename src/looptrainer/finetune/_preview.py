@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,14 +23,14 @@ from looptrainer._utils.errors import UsageError, printable
 from looptrainer._utils.logging import OnceLogger
 from looptrainer._utils.models import tokenizer_of
 from looptrainer._utils.plan import count_updates
-from looptrainer.finetune._base import Base
+from looptrainer.finetune._base import PretrainedSource
 from looptrainer.finetune._checks import check_installation
 from looptrainer.finetune._config import FinetuneConfig, output_folder
 from looptrainer.finetune._data.collators import IGNORED
-from looptrainer.finetune._data.intake import counted
-from looptrainer.finetune._data.prepared import Prepared
-from looptrainer.finetune._folder import Folder
-from looptrainer.finetune._progress import Line
+from looptrainer.finetune._data.prepared import PreparedData
+from looptrainer.finetune._data.split_reader import counted
+from looptrainer.finetune._folder import OutputFolder
+from looptrainer.finetune._progress import ProgressChannel
 
 _SHOWN, _CHARACTERS = 3, 600
 _TEMPLATES = {
@@ -42,17 +43,18 @@ _TEMPLATES = {
 
 
 @contextmanager
-def previewed(config: FinetuneConfig, line: Line) -> Iterator[Preview]:
+def previewed(config: FinetuneConfig, channel: ProgressChannel) -> Iterator[Preview]:
+    """Prepare the data as a job would, and yield its summary. The temporary files last until the block ends."""
     check_installation(config)
     log_once = OnceLogger(enabled=True)
     with TemporaryDirectory(prefix="looptrainer-", ignore_cleanup_errors=True) as scratch:
-        base, folder = Base(config, line), None
+        base, folder = PretrainedSource(config, channel), None
         try:
-            folder = Folder(output_folder(config), config)
+            folder = OutputFolder(output_folder(config), config)
         except UsageError as refusal:
             log_once.warn(f"The job would be refused. {refusal}")
-        started = (folder or Folder(Path(scratch), config)).started
-        data = Prepared(config, base, started, Path(scratch), line, log_once)
+        started = (folder or OutputFolder(Path(scratch), config)).started
+        data = PreparedData(config, base, started, Path(scratch), channel, log_once)
         if folder is not None and folder.resumes:
             try:
                 folder.check_examples(data.train.digest)
@@ -66,15 +68,15 @@ def _statistics(lengths: Counter[int]) -> dict[str, int]:
     ordered = sorted(lengths)
     below = list(accumulate(lengths[length] for length in ordered))
     shares = {"min": 0, "median": 0.5, "p95": 0.95, "max": 1}
-    found = {
-        name: next(n for n, up in zip(ordered, below, strict=True) if up >= s * below[-1]) for name, s in shares.items()
-    }
+    found = {name: ordered[bisect_left(below, share * below[-1])] for name, share in shares.items()}
     return {**found, "total": sum(length * count for length, count in lengths.items())}
 
 
 class Preview:
-    def __init__(self, config: FinetuneConfig, base: Base, data: Prepared) -> None:
-        self._data, self._tokenizer, intake = data, tokenizer_of(base.processor), data.intake
+    """A dry run's examples, statistics and plan, to be shown as text or as JSON."""
+
+    def __init__(self, config: FinetuneConfig, base: PretrainedSource, data: PreparedData) -> None:
+        self._data, self._tokenizer, reader = data, tokenizer_of(base.processor), data.reader
         rows = len(data.datasets()[0]) if config.packing else len(data.train)
         processes, accumulation = int(os.environ.get("WORLD_SIZE", "1")), config.gradient_accumulation_steps
         length = SimpleNamespace(
@@ -84,16 +86,16 @@ class Preview:
         )
         plan = count_updates(length, math.ceil(rows / config.batch_size / processes))
         self._summary: dict[str, Any] = {
-            "formats": intake.formats,
+            "formats": reader.formats,
             "chat_template": data.template.origin if data.has_chats else None,
             "max_length": base.max_length,
             "rows": {
-                "read": intake.read,
+                "read": reader.read,
                 "train": len(data.train),
                 "eval": len(data.eval or ()),
-                "dropped_empty": intake.empty,
-                "dropped_truncated": intake.cut_off,
-                "truncated": intake.cut,
+                "dropped_empty": reader.empty,
+                "dropped_truncated": reader.dropped_truncated,
+                "truncated": reader.truncated,
                 "packed": rows if config.packing else None,
             },
             "eval_source": data.eval_origin,
@@ -106,19 +108,19 @@ class Preview:
             },
         }
 
-    def _stretches(self, row: dict[str, Any]) -> Iterator[tuple[bool, str]]:
-        """Decoded from the tokens, so that they show what the model gets: whether each is trained, and its text."""
+    def _spans(self, row: dict[str, Any]) -> Iterator[tuple[bool, str]]:
+        """Yield each run of tokens as `(is_trained, text)`. The text is decoded, to show what the model gets."""
         pairs = zip(row["labels"], row["input_ids"], strict=True)
-        for trained, stretch in groupby(pairs, lambda pair: pair[0] != IGNORED):
-            yield trained, self._tokenizer.decode([token for _, token in stretch], clean_up_tokenization_spaces=False)
+        for trained, span in groupby(pairs, lambda pair: pair[0] != IGNORED):
+            yield trained, self._tokenizer.decode([token for _, token in span], clean_up_tokenization_spaces=False)
 
     def write_json(self, file: TextIO) -> None:
-        """An example at a time, on a line each."""
+        """Write the summary and then the examples, one at a time so that they needn't fit in memory."""
         file.write(json.dumps(self._summary, indent=2).removesuffix("\n}") + ',\n  "examples": [')
         separator = ""
         for split, store in (("train", self._data.train), ("eval", self._data.eval or ())):
             for row in store:
-                trained = [text for is_trained, text in self._stretches(row) if is_trained]
+                trained = [text for is_trained, text in self._spans(row) if is_trained]
                 example = {"split": split, "text": row["text"], "trained": trained, "tokens": row["length"]}
                 file.write(f"{separator}\n    {json.dumps({**example, 'images': len(row['images'])})}")
                 separator = ","
@@ -128,7 +130,7 @@ class Preview:
         for number, row in enumerate(islice(self._data.train, _SHOWN), 1):
             console.print(Text(f"Example {number} ({row['length']} tokens; those in [[ ]] are trained)", "bold"))
             shown = Text()
-            for trained, whole in self._stretches(row):
+            for trained, whole in self._spans(row):
                 half = _CHARACTERS // 2
                 text = printable(whole if len(whole) <= _CHARACTERS else f"{whole[:half]} ... {whole[-half:]}")
                 shown.append(f"[[{text}]]" if trained else text, "green" if trained else "dim")

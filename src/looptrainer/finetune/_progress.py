@@ -1,4 +1,4 @@
-"""`FinetuneProgress`, and the line between a job's thread and the rest of the program."""
+"""`FinetuneProgress`, and the channel between a job's thread and the rest of the program."""
 
 from __future__ import annotations
 
@@ -14,22 +14,22 @@ from looptrainer._utils.logging import logger
 State = Literal["ready", "loading", "training", "completed", "stopped", "cancelled", "failed"]
 Request = Literal["stopped", "cancelled"]
 T = TypeVar("T")
-GLANCE = 0.1  # seconds between two looks for a request to stop
+POLL_SECONDS = 0.1  # A waiting thread looks for a stop request this often.
 
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneProgress:
-    """A job at one moment. A figure that is not known yet is `None`.
+    """A snapshot of a job's progress. A figure that is not known yet is `None`.
 
     Attributes:
         state: `ready` before `start()`; then `loading` and `training`; at last `completed`, `stopped`,
             `cancelled` or `failed`.
         message: What the job is doing, or how it ended.
         step, total_steps, epoch: Updates made and planned, and passes over the data. A resume counts on.
-        loss, learning_rate, grad_norm: Of the last logged step.
-        tokens: ExternalParameters on so far, on all processes, without padding.
-        tokens_per_second: Since this run's first step began.
-        eval_loss: Of the last evaluation.
+        loss, learning_rate, grad_norm: Their values at the last logged step.
+        tokens: The tokens trained on so far, on all processes, without padding.
+        tokens_per_second: The mean rate since this run's first step began.
+        eval_loss: The loss of the last evaluation.
         elapsed: Seconds since `start()`, and those that led to the checkpoint that was resumed.
         eta: Seconds to the last step, at this run's pace or, until its first step, the resumed one's.
         error: The traceback of a failure.
@@ -51,50 +51,55 @@ class FinetuneProgress:
     error: str | None = None
 
 
-class Halt(BaseException):
+class StopRequested(BaseException):
     """Unwinds the job's thread after a request to stop. Not an `Exception`, which libraries would catch."""
 
 
-class Line:
-    """Progress goes out, and a request to stop comes in. It takes no lock, so a signal handler may use it.
+class ProgressChannel:
+    """Carries progress out of the job's thread, and stop requests into it.
+
+    It takes no lock, so a signal handler may use it.
 
     Attributes:
-        earlier: Seconds spent before the checkpoint that was resumed.
+        previous_seconds: The time spent before the checkpoint that was resumed.
     """
 
     def __init__(self, callbacks: list[Callable[[FinetuneProgress], object]]) -> None:
         self._callbacks, self._began = callbacks, time.monotonic()
         self._requests: set[Request] = set()
         self._failed: set[int] = set()
-        self.progress, self.earlier = FinetuneProgress(), 0.0
+        self.progress, self.previous_seconds = FinetuneProgress(), 0.0
 
     @property
     def elapsed(self) -> float:
-        return self.earlier + time.monotonic() - self._began
+        return self.previous_seconds + time.monotonic() - self._began
 
     @property
     def request(self) -> Request | None:
-        return "cancelled" if "cancelled" in self._requests else "stopped" if self._requests else None
+        if "cancelled" in self._requests:
+            return "cancelled"
+        return "stopped" if self._requests else None
 
-    def ask(self, request: Request) -> None:
+    def request_stop(self, request: Request) -> None:
         self._requests.add(request)
 
     def check(self) -> None:
+        """Raise `StopRequested` if a stop has been requested."""
         if self._requests:
-            raise Halt
+            raise StopRequested
 
     def publish(self, **changes: Any) -> None:
         self.progress = progress = replace(self.progress, **changes, elapsed=self.elapsed)
         for callback in list(self._callbacks):
             try:
                 callback(progress)
-            except BaseException:  # even sys.exit() is no reason to lose a run
+            except BaseException:  # Even sys.exit() is no reason to lose a run.
                 if id(callback) not in self._failed:
                     self._failed.add(id(callback))
                     logger.exception("A progress callback raised. The job goes on, and reports no more of its errors.")
 
     def download(self, fetch: Callable[[], T]) -> T:
-        """A download can't be interrupted, so a stop leaves it to fill the cache in a thread of its own."""
+        """Return `fetch()`, which runs in another thread. A download can't be interrupted, so a stop abandons it."""
         outcome: Future[T] = Future()
 
         def work() -> None:
@@ -104,6 +109,6 @@ class Line:
                 outcome.set_exception(error)
 
         threading.Thread(target=work, name="looptrainer download", daemon=True).start()
-        while not wait([outcome], GLANCE).done:
+        while not wait([outcome], POLL_SECONDS).done:
             self.check()
         return outcome.result()

@@ -1,4 +1,4 @@
-"""TensorBoard and W&B."""
+"""Report a job's metrics to TensorBoard and W&B."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from transformers.integrations.integration_utils import TensorBoardCallback, rew
 
 from looptrainer._utils.errors import UsageError
 from looptrainer.finetune._config import FinetuneConfig
-from looptrainer.finetune._folder import Folder
+from looptrainer.finetune._folder import OutputFolder
 
 
 class _Wandb(TrainerCallback):
-    """Stock's callback has no way to take a token, and would log to the run of the program around the job."""
+    """Logs to the job's own W&B run. `Trainer`'s callback takes no token, and would log to the calling program's."""
 
     def __init__(self, run: Any) -> None:
         self._run = run
@@ -27,10 +27,10 @@ class _Wandb(TrainerCallback):
         self._run.log({**rewrite_logs(kwargs["logs"]), "train/global_step": state.global_step})
 
 
-def _wandb_run(config: FinetuneConfig, folder: Folder) -> Any:
+def _wandb_run(config: FinetuneConfig, folder: OutputFolder) -> Any:
     wandb = import_module("wandb")
     shown = {item.name: getattr(config, item.name) for item in fields(config) if item.repr}
-    # Not wandb.login(), which writes the token to ~/.netrc.
+    # wandb.login() is avoided, as it writes the token to ~/.netrc.
     settings = wandb.Settings(console="off", **({"api_key": config.wandb_token} if config.wandb_token else {}))
     try:
         return wandb.init(
@@ -51,7 +51,7 @@ def _wandb_run(config: FinetuneConfig, folder: Folder) -> Any:
 
 
 @contextmanager
-def trackers(config: FinetuneConfig, folder: Folder) -> Iterator[list[TrainerCallback]]:
+def trackers(config: FinetuneConfig, folder: OutputFolder) -> Iterator[list[TrainerCallback]]:
     callbacks: list[TrainerCallback] = []
     with ExitStack() as stack:
         if "tensorboard" in config.report_to:

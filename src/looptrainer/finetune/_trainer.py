@@ -1,4 +1,4 @@
-"""TRL's `SFTTrainer` on our loop, set up from a config."""
+"""Build a job's trainer and its arguments from a `FinetuneConfig`."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from trl.trainer.sft_trainer import SFTTrainer
 from looptrainer import compat
 from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.errors import UsageError
+from looptrainer.finetune._callback import ProgressCallback
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._data.collators import real_tokens
-from looptrainer.finetune._watch import Watch
 from looptrainer.options import LoopOptions
 from looptrainer.trainer import LoopTrainer
 
@@ -32,7 +32,7 @@ def precision(config: FinetuneConfig) -> str:
 
 
 def arguments(config: FinetuneConfig, folder: Path) -> Any:
-    """Making them joins the other processes. They never hold a token, as each checkpoint has a copy."""
+    """Build the `SFTConfig`, which joins the process group. It holds no token, as each checkpoint has a copy."""
     chosen = precision(config)
     return compat.job_arguments(
         SFTConfig,
@@ -66,7 +66,16 @@ def arguments(config: FinetuneConfig, folder: Path) -> Any:
 
 
 class JobTrainer(SFTTrainer, LoopTrainer):
-    def __init__(self, config: FinetuneConfig, watch: Watch, resumes: bool, callbacks: list[Any], **parts: Any) -> None:
+    """TRL's `SFTTrainer` on `LoopTrainer`'s loop, reporting to a job's `ProgressCallback`."""
+
+    def __init__(
+        self,
+        config: FinetuneConfig,
+        progress_callback: ProgressCallback,
+        resumes: bool,
+        callbacks: list[Any],
+        **parts: Any,
+    ) -> None:
         parts["args"].do_eval = evaluates = parts["eval_dataset"] is not None
         self.loop_options = LoopOptions(
             unpad=config.unpad and not config.packing, eval_on_start=evaluates and not resumes
@@ -74,18 +83,18 @@ class JobTrainer(SFTTrainer, LoopTrainer):
         # TRL rounds a quantised model's adapter to bf16, which loses LoftQ's fit and which a resume would undo.
         trained = (each for each in parts["model"].parameters() if each.requires_grad and config.method == "lora")
         adapter = [(each, each.data) for each in trained]
-        super().__init__(callbacks=[*callbacks, watch], **parts)
+        super().__init__(callbacks=[*callbacks, progress_callback], **parts)
         for parameter, values in adapter:
             if parameter.dtype != values.dtype:
                 parameter.data = values.to(parameter.device)
         if compat.has_sharding_back_end(self):
             raise UsageError("A job runs on one device or under DDP. Launch it without FSDP and DeepSpeed.")
         self.remove_callback(PrinterCallback)
-        self.register_state("job", watch)
-        self._watch = watch
+        self.register_state("job", progress_callback)
+        self._progress_callback = progress_callback
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
-        """Stock's count of tokens takes the padding of packed rows for real."""
+        """Count the window's tokens too. `Trainer`'s count would include the padding of packed rows."""
         batches, labels = super().get_batch_samples(*args, **kwargs)
-        self._watch.tokens += sum(Collectives(self.accelerator).gather(sum(map(real_tokens, batches))))
+        self._progress_callback.tokens += sum(Collectives(self.accelerator).gather(sum(map(real_tokens, batches))))
         return batches, labels

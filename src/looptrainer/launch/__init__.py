@@ -12,7 +12,7 @@ __all__ = ["Launcher"]
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use, so that the command line answers without loading torch."""
+    """Import `Launcher` on first use, so that the command line answers without loading torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     require_extra("launch")

@@ -1,4 +1,4 @@
-"""All that can be refused in a config before the model is loaded."""
+"""Validate a config, and the parts built from it, before the model is loaded."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ PARTS = (
 KEYS = (*PARTS, "adapter", "optimizer", "scheduler", "warmup", "loop_options", "trainer")
 _SEVERAL = ("eval_dataset", "callbacks")
 _FILLED = {"optimizer": ("params", "lr"), "scheduler": _schedule.FILLED}
-_TRAINERS_PARTS = {
+_TRAINER_ARGUMENTS = {
     **{name: name for name in ("model", "args", "train_dataset", "eval_dataset", "data_collator")},
     **{name: name for name in ("compute_metrics", "callbacks", "loop_options", "tokenizer")},
     "processing_class": "tokenizer",
@@ -46,9 +46,9 @@ _REPLACED = {
 }
 
 
-def used_keys(written: Tree, resolved: Tree, own: Collection[str]) -> Tree:
-    """Any other key at the top must serve an interpolation, and has done its work."""
-    known = (*KEYS, *own)
+def used_keys(written: Tree, resolved: Tree, extra: Collection[str]) -> Tree:
+    """Return the known top-level keys with their values. Any other key is refused unless an interpolation uses it."""
+    known = (*KEYS, *extra)
     for key in resolved:
         if key not in known and not is_interpolated(key, written):
             hint = nearest(str(key), known) or f" The keys are {', '.join(known)}."
@@ -64,7 +64,7 @@ def trainer_class(config: Tree) -> Any:
 
 
 def arguments_class(config: Tree) -> Any:
-    """By default the one that the trainer asks for."""
+    """The class for `args`: its `_target_`, or else the one that the trainer's signature asks for."""
     if "_target_" in config.get("args", {}):
         return locate(config["args"]["_target_"], "args")
     trainer = trainer_class(config)
@@ -75,34 +75,38 @@ def arguments_class(config: Tree) -> Any:
     return next((k for k in kinds if inspect.isclass(k) and issubclass(k, TrainingArguments)), TrainingArguments)
 
 
-def check(config: Tree, own_stages: Collection[str]) -> None:
-    """Also reads a bare `no` for a strategy as the word. `own_stages` are those that a subclass builds."""
+def check(config: Tree, overridden_stages: Collection[str]) -> None:
+    """Raise `UsageError` at the config's first mistake. `overridden_stages` are the parts that a subclass builds."""
     for key, node in config.items():
         fits = isinstance(node, dict) or (key in PARTS[1:] and reference(node))
-        if key in KEYS and key not in own_stages and not (fits or (key == "callbacks" and isinstance(node, list))):
+        if (
+            key in KEYS
+            and key not in overridden_stages
+            and not (fits or (key == "callbacks" and isinstance(node, list)))
+        ):
             raise UsageError(f"{key} must be a {'list' if key == 'callbacks' else 'dict'}, not {node!r:.80}.")
     for needed in (["model"], ["train_dataset", "train_dataloader"]):
-        if not any(key in config or key in own_stages for key in needed):
+        if not any(key in config or key in overridden_stages for key in needed):
             raise UsageError(f"The config has no {' or '.join(needed)}. Add one, with a _target_.")
     _check_settings(config)
     for key, node in config.items():
         if key in ("args", "trainer", "warmup", "loop_options"):
             _check_nested(children(node, key))
             continue
-        if key in KEYS and key not in own_stages:
+        if key in KEYS and key not in overridden_stages:
             _require_targets(key, node)
         _check_nested([(key, node)])
-    _check_references(config, {*config, *own_stages, "args"} - {"adapter", "warmup", "trainer", "loop_options"})
+    _check_references(config, {*config, *overridden_stages, "args"} - {"adapter", "warmup", "trainer", "loop_options"})
 
 
 def batch_sizes(parts: dict[str, Any]) -> dict[str, int]:
-    """The arguments that ready dataloaders settle. Stock weighs an evaluation's batches by them."""
+    """The batch size arguments that the config's dataloaders fix. `Trainer` weighs evaluation batches by them."""
     loaders = {f"per_device_{split}_batch_size": parts[f"{split}_dataloader"] for split in ("train", "eval")}
     return {name: each.batch_size for name, each in loaders.items() if each is not None and each.batch_size}
 
 
 def check_built(config: Tree, parts: dict[str, Any]) -> None:
-    """What only the parts themselves can tell."""
+    """Check what can be told only once the parts are built."""
     loss_fn, loader = parts["loss_fn"], parts["train_dataloader"]
     if isinstance(loss_fn, torch.nn.modules.loss._Loss) and loss_fn.reduction in ("sum", "none"):
         raise UsageError(
@@ -138,8 +142,8 @@ def _check_nested(nodes: list[tuple[str, Any]]) -> None:
         _check_nested(children(node, key))
 
 
-def spell_strategies(config: Tree) -> None:
-    """YAML reads `save_strategy: no` as false."""
+def restore_no_strategies(config: Tree) -> None:
+    """Turn a false strategy back into the word, as YAML reads `save_strategy: no` as a boolean."""
     if isinstance(args := config.get("args"), dict):
         args.update({name: "no" for name, value in args.items() if value is False and str(name).endswith("_strategy")})
 
@@ -154,9 +158,9 @@ def _check_settings(config: Tree) -> None:
             raise UsageError(f"args.{name} would be stored in every checkpoint. Log in, or set HF_TOKEN instead.")
     if args.get("resume_from_checkpoint"):
         raise UsageError("args.resume_from_checkpoint is not used. Go on with --resume DIR.")
-    for name in trainer.keys() & _TRAINERS_PARTS.keys():
-        raise UsageError(f"trainer.{name} belongs at the top of the config, as {_TRAINERS_PARTS[name]}.")
-    Signature(trainer_class(config)).check(trainer, "trainer", _TRAINERS_PARTS)
+    for name in trainer.keys() & _TRAINER_ARGUMENTS.keys():
+        raise UsageError(f"trainer.{name} belongs at the top of the config, as {_TRAINER_ARGUMENTS[name]}.")
+    Signature(trainer_class(config)).check(trainer, "trainer", _TRAINER_ARGUMENTS)
     for key, kind in (("loop_options", LoopOptions), ("warmup", _schedule.Warmup)):
         if special := config.get(key, {}).keys() & set(SPECIAL):
             raise UsageError(f"{key} takes plain keys. Remove its {min(special)}.")
@@ -175,8 +179,8 @@ def _check_clashes(config: Tree, args: Tree) -> None:
             handed_on = name == "learning_rate" and "lr" not in config[part]
             if not handed_on and (part == "warmup" or args[name] not in values):
                 raise UsageError(f"args.{name} would have no effect, as the config has its own {part}. Set it there.")
-    if "warmup" in config and (own := _schedule.own_warmup_key(config.get("scheduler", {}))):
-        raise UsageError(f"warmup would have no effect, as scheduler.{own} is given. Remove one of them.")
+    if "warmup" in config and (explicit := _schedule.explicit_warmup_key(config.get("scheduler", {}))):
+        raise UsageError(f"warmup would have no effect, as scheduler.{explicit} is given. Remove one of them.")
     warms = any([*config.get("warmup", {}).values(), *map(args.get, _REPLACED["warmup"])])
     if warms and str(config.get("scheduler", {}).get("_target_")).endswith(".ReduceLROnPlateau"):
         raise UsageError("ReduceLROnPlateau steps after evaluations, so it can't follow a warm-up. Remove one of them.")

@@ -1,4 +1,4 @@
-"""`looptrainer run`, and a subclass's own command."""
+"""The command line of `looptrainer run` and of `Launcher.main`."""
 
 from __future__ import annotations
 
@@ -27,11 +27,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(program: str, kind: Callable[[], Any], options: argparse.Namespace) -> int:
-    """`kind` gives the launcher's class."""
+    """Run the command and return its exit status. `kind()` returns the launcher's class, which is imported late."""
 
     def work() -> int:
         if options.resume is not None:
-            overrides = [options.config] * (options.config is not None) + options.overrides
+            overrides = options.overrides
+            if options.config is not None:  # A resume takes no config file, so this is the first override.
+                overrides = [options.config, *overrides]
             launcher = kind().resume(options.resume, overrides, allow_changes=options.allow_changes)
         elif options.config is None or options.allow_changes:
             raise UsageError("Give a config file, or --resume DIR. --allow-changes is for a resume.")

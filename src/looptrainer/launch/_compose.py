@@ -1,4 +1,4 @@
-"""From files and overrides to a resolved config. Hydra composes, and OmegaConf interpolates."""
+"""Turn YAML files and overrides into a resolved config. Hydra composes, and OmegaConf interpolates."""
 
 from __future__ import annotations
 
@@ -36,8 +36,8 @@ Resolvers = Mapping[str, Callable[..., Any]]
 _ENV = re.compile(r"\boc\.env(?=\s*:)")
 
 
-class _Files(FileConfigSource):
-    """Hydra's own reads UTF-8 only, wants `.yaml`, and misses an `@package` line behind a byte-order mark."""
+class _FileSource(FileConfigSource):
+    """Reads config files. Hydra's reader needs UTF-8 and `.yaml`, and misses `@package` after a byte-order mark."""
 
     @staticmethod
     def scheme() -> str:
@@ -64,10 +64,10 @@ class _Files(FileConfigSource):
 
 
 def _load(path: Path, overrides: Sequence[str]) -> DictConfig:
-    """Not through `hydra.compose`, which can't be used inside a program that has initialised Hydra itself."""
+    """Compose the config. `hydra.compose` can't be used, as it fails in a program that has initialised Hydra."""
     setup_globals()
-    Plugins.instance().register(_Files)
-    loader = ConfigLoaderImpl(create_config_search_path(f"{_Files.scheme()}://{path.parent}"))
+    Plugins.instance().register(_FileSource)
+    loader = ConfigLoaderImpl(create_config_search_path(f"{_FileSource.scheme()}://{path.parent}"))
     return loader.load_configuration(path.name, list(overrides), RunMode.RUN)
 
 
@@ -97,7 +97,7 @@ def _deferred(name: str, path: str) -> str:
 
 @contextmanager
 def _registered(resolvers: Resolvers) -> Iterator[None]:
-    """OmegaConf's are global, so those of one launcher are taken away again."""
+    """Register resolvers for the block only, as OmegaConf's registry is global."""
     new = [name for name in resolvers if not OmegaConf.has_resolver(name)]
     try:
         for name, resolver in resolvers.items():

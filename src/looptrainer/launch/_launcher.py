@@ -1,4 +1,4 @@
-"""`Launcher`: a config, a method for each thing that it builds, and the run."""
+"""`Launcher`: build a trainer from a config, with a method for each part, and run it."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.errors import UsageError
 from looptrainer._utils.logging import logger
 from looptrainer._with_loop import with_loop
-from looptrainer.launch import _checks, _command, _redaction, _schedule, _wiring
-from looptrainer.launch._setting import Folder, Setting, Stored
-from looptrainer.launch._targets import Signature, locate
+from looptrainer.launch import _attach, _checks, _command, _redaction, _schedule
+from looptrainer.launch._run_config import Folder, RunConfig, StoredConfig
+from looptrainer.launch._targets import Signature, locate, unknown_keys_refused
 from looptrainer.launch._tree import as_yaml, escaped, leaves, mapped, reference
 from looptrainer.trainer import LoopTrainer
 
@@ -43,6 +43,10 @@ class Launcher:
 
     Construction composes and checks the config, and builds nothing. Each `build_` method may be overridden.
 
+    Args:
+        config: The YAML file. Its folder holds its config groups.
+        overrides: Hydra's overrides: `key=value` changes a key, `+key=value` adds one and `~key` removes one.
+
     Attributes:
         resolvers: A subclass's own interpolations, by name.
         extra_keys: Keys at the top of the config that a subclass reads.
@@ -52,37 +56,57 @@ class Launcher:
     extra_keys: ClassVar[Sequence[str]] = ()
 
     def __init__(self, config: Folder, overrides: Sequence[str] = ()) -> None:
-        own = [name[6:] for name in dir(self) if name.startswith("build_") and self._overrides(name)]
+        overridden = [name[6:] for name in dir(self) if name.startswith("build_") and self._overrides(name)]
         name = f"{type(self).__module__}.{type(self).__qualname__}" if type(self) is not Launcher else "Launcher"
-        self._setting = Setting(config, overrides, name, self.resolvers, (*self.extra_keys,), own)
+        self._run_config = RunConfig(config, overrides, name, self.resolvers, (*self.extra_keys,), overridden)
         self._built: dict[str, Any] = {}
         self._building: list[str] = []
         self._plan: dict[str, int] = {}
 
     @classmethod
     def resume(cls: type[L], folder: Folder, overrides: Sequence[str] = (), *, allow_changes: bool = False) -> L:
-        """The launcher of the run in `folder`. Overrides that would change the result are refused, unless allowed."""
-        return cls(Stored(Path(folder).expanduser().absolute(), allow_changes), overrides)
+        """Make the launcher of an earlier run from its folder.
+
+        Args:
+            folder: The run's `args.output_dir`.
+            overrides: Overrides of the stored config.
+            allow_changes: Accept overrides that would change the result, which are otherwise refused.
+
+        Returns:
+            A launcher whose `run()` resumes the run.
+        """
+        return cls(StoredConfig(Path(folder).expanduser().absolute(), allow_changes), overrides)
 
     @classmethod
     def main(cls, arguments: Sequence[str] | None = None) -> int:
-        """`looptrainer run` with this class, for a subclass's own script. Returns the exit status."""
+        """Run the command line of `looptrainer run` with this class, for a subclass's own script.
+
+        Args:
+            arguments: The command's arguments. By default they are read from `sys.argv`.
+
+        Returns:
+            The exit status.
+        """
         _command.add_options(parser := argparse.ArgumentParser(allow_abbrev=False))
         return _command.execute(f"python {sys.argv[0]}", lambda: cls, parser.parse_intermixed_args(arguments))
 
     @property
     def config(self) -> Mapping[str, Any]:
-        """Resolved, as plain dicts and lists."""
-        return self._setting.config
+        """The resolved config, as plain dicts and lists."""
+        return self._run_config.config
 
     @property
     def output_dir(self) -> Path:
         """The run's folder."""
-        return self._setting.folder
+        return self._run_config.folder
 
     def dump_config(self) -> str:
-        """The resolved config as YAML, without secrets and with values from the environment left as references."""
-        return as_yaml(self._setting.storable.config)
+        """Show the config as it would be stored.
+
+        Returns:
+            The resolved config as YAML, without secrets and with values from the environment left as references.
+        """
+        return as_yaml(self._run_config.storable.config)
 
     def run(self, *, auto_resume: bool = False) -> LoopTrainer:
         """Train or resume; then save the model, evaluate it if there is data for that, and return the trainer.
@@ -91,38 +115,41 @@ class Launcher:
 
         Args:
             auto_resume: If `args.output_dir` has a run with this config, resume that, as a requeued job needs.
+
+        Returns:
+            The trainer.
         """
-        setting = self._setting
-        with setting.entered(), ExitStack() as stack:
+        run_config = self._run_config
+        with run_config.entered(), ExitStack() as stack:
             ranks = Collectives((args := self.built("args")).distributed_state)
-            setting.agree_on_folder(ranks, args)
+            run_config.agree_on_folder(ranks, args)
             first = args.process_index == 0
 
             def claim() -> list[int] | None:
-                stack.enter_context(locked(setting.folder))
+                stack.enter_context(locked(run_config.folder))
                 if auto_resume:
-                    setting.resume_if_begun()
-                if (steps := setting.finished_steps()) is None:
-                    setting.store(ranks.count)
+                    run_config.resume_if_begun()
+                if (steps := run_config.finished_steps()) is None:
+                    run_config.store(ranks.count)
                 return steps
 
             finished = ranks.run_and_gather(lambda: claim() if first else None)[0]
             parts = {name: self.built(name) for name in _checks.PARTS if name != "model"}
-            _checks.check_built(setting.config, parts)
+            _checks.check_built(run_config.config, parts)
             for name, size in _checks.batch_sizes(parts).items():
                 setattr(args, name, size)
             trainer = self.build_trainer()
-            self._wire(trainer)
-            _redaction.redact_arguments(trainer.args, setting.storable.private)
-            _redaction.redact_model_files(trainer, setting.storable.private)
+            self._attach_parts(trainer)
+            _redaction.redact_arguments(trainer.args, run_config.storable.private)
+            _redaction.redact_model_files(trainer, run_config.storable.private)
             if finished is None:
                 trainer.train(resume_from_checkpoint="auto")
                 trainer.save_model()
                 steps = trainer.state.global_step, trainer.state.max_steps
-                ranks.run_and_gather(lambda: setting.mark_finished(*steps) if first else None)
+                ranks.run_and_gather(lambda: run_config.mark_finished(*steps) if first else None)
             else:
                 self._load_finished(trainer, finished)
-            scored = finished is not None and ranks.gather((setting.folder / "eval_results.json").exists())[0]
+            scored = finished is not None and ranks.gather((run_config.folder / "eval_results.json").exists())[0]
             if trainer.eval_dataset is not None and not scored:
                 trainer.save_metrics("eval", compat.evaluate(trainer), combined=False)
         return trainer
@@ -130,13 +157,20 @@ class Launcher:
     # For the stages to call
 
     def built(self, name: str) -> Any:
-        """What `build_NAME` gives, which is called once. It is what `${built:NAME}` stands for."""
+        """Get a part, building it on first use. This is what `${built:NAME}` stands for.
+
+        Args:
+            name: The part's name, such as `tokenizer` for `build_tokenizer`.
+
+        Returns:
+            The part, which is the same object on every call.
+        """
         if name in self._building:
             raise UsageError(f"{' needs '.join([*self._building, name])}. Remove one of these ${{built:...}}.")
         if name not in self._built:
             self._building.append(name)
             try:
-                if "args" in self._built:  # so that no part depends on what another drew, or found in a cache
+                if "args" in self._built:  # No part may depend on what another drew, or found in a cache.
                     set_seed(self._built["args"].seed)
                 build = (
                     getattr(self, f"build_{name}") if f"build_{name}" in dir(self) else partial(self.instantiate, name)
@@ -147,74 +181,148 @@ class Launcher:
         return self._built[name]
 
     def instantiate(self, key: str, **arguments: Any) -> Any:
-        """What the config has at `key`, or `None`. `arguments` are passed to its `_target_`, and win over its own."""
+        """Build a new object from a top-level key of the config.
+
+        Args:
+            key: The key.
+            **arguments: Keywords for its `_target_`. They win over those in the config.
+
+        Returns:
+            The object, or `None` if the config doesn't have the key.
+        """
         return self._instantiate(self.config.get(key), arguments or None)
 
     # The stages
 
     def build_args(self) -> TrainingArguments:
-        """`args`, by default of the class that the trainer asks for."""
+        """Build `args`.
+
+        Returns:
+            The training arguments, by default of the class that the trainer asks for.
+        """
         node = {**compat.device_arguments(), **self.config["args"], "output_dir": str(self.output_dir)}
         try:
-            args: TrainingArguments = self._instantiate(node, target=_checks.arguments_class(self._setting.config))
+            args: TrainingArguments = self._instantiate(node, target=_checks.arguments_class(self._run_config.config))
         except ValueError as error:
             raise UsageError(f"args: {error}") from error
         return args
 
     def build_tokenizer(self) -> Any:
-        """`tokenizer`, or any other processor."""
+        """Build `tokenizer`.
+
+        Returns:
+            A tokenizer or any other processor, or `None`.
+        """
         return self.instantiate("tokenizer")
 
     def build_train_dataset(self) -> Any:
-        """`train_dataset`."""
+        """Build `train_dataset`.
+
+        Returns:
+            The dataset, or `None` if there is only a `train_dataloader`.
+        """
         return self.instantiate("train_dataset")
 
     def build_eval_dataset(self) -> Any:
-        """`eval_dataset`: one, or several by name."""
+        """Build `eval_dataset`.
+
+        Returns:
+            One dataset, a dict of several by name, or `None`.
+        """
         return self.instantiate("eval_dataset")
 
     def build_data_collator(self) -> Any:
-        """`data_collator`."""
+        """Build `data_collator`.
+
+        Returns:
+            The collator, or `None` for the trainer's default.
+        """
         return self.instantiate("data_collator")
 
     def build_train_dataloader(self) -> Any:
-        """`train_dataloader`, which is then divided among the processes."""
+        """Build `train_dataloader`.
+
+        Returns:
+            A `DataLoader`, which is then divided among the processes, or `None` to leave it to the trainer.
+        """
         return self.instantiate("train_dataloader")
 
     def build_eval_dataloader(self) -> Any:
-        """`eval_dataloader`, likewise."""
+        """Build `eval_dataloader`.
+
+        Returns:
+            A `DataLoader`, which is then divided among the processes, or `None` to leave it to the trainer.
+        """
         return self.instantiate("eval_dataloader")
 
     def build_loss_fn(self) -> Any:
-        """`loss_fn(model, batch)`, or one of torch's loss modules."""
+        """Build `loss_fn`.
+
+        Returns:
+            A function of `(model, batch)`, one of torch's loss modules, or `None` for the trainer's loss.
+        """
         return self.instantiate("loss_fn")
 
     def build_compute_metrics(self) -> Any:
-        """`compute_metrics`."""
+        """Build `compute_metrics`.
+
+        Returns:
+            The function that `Trainer` takes under this name, or `None`.
+        """
         return self.instantiate("compute_metrics")
 
     def build_callbacks(self) -> list[Any]:
-        """`callbacks`: a list, or a dict whose names let an override reach them."""
+        """Build `callbacks`, which the config gives as a list, or as a dict whose names an override can reach.
+
+        Returns:
+            A list of the callbacks.
+        """
         found = self.instantiate("callbacks") or []
-        several = found.values() if isinstance(found, dict) else found if isinstance(found, list) else [found]
-        return [callback for callback in several if callback is not None]
+        if isinstance(found, dict):
+            found = list(found.values())
+        elif not isinstance(found, list):
+            found = [found]
+        return [callback for callback in found if callback is not None]
 
     def build_model(self) -> torch.nn.Module:
-        """`model`, under PEFT if there is an `adapter`."""
+        """Build `model`.
+
+        Returns:
+            The model, wrapped by PEFT if the config has an `adapter`.
+        """
         model, adapter = self.instantiate("model"), self.instantiate("adapter")
         return model if adapter is None else import_module("peft").get_peft_model(model, adapter)  # type: ignore[no-any-return]
 
     def build_optimizer(self, model: torch.nn.Module) -> Any:
-        """`optimizer`, for the parameters that are trained. `None` leaves it to the trainer."""
+        """Build `optimizer` for the parameters that require a gradient.
+
+        Args:
+            model: The model to optimize. Under FSDP it is wrapped already.
+
+        Returns:
+            The optimizer, or `None` to leave it to the trainer.
+        """
         if (node := self.config.get("optimizer")) is None:
             return None
-        takes = Signature(locate(node["_target_"], "optimizer")).parameters
+        signature = Signature(locate(node["_target_"], "optimizer"))
+        takes = set(signature.parameters)
+        if "model" in takes and "params" in signature.inherited:  # It finds the parameters in the model itself.
+            takes.remove("params")
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         filled = {"params": trained, "model": model, "lr": self.built("args").learning_rate}
         return self._instantiate(node, {key: filled[key] for key in filled if key in takes and key not in node})
 
     def build_scheduler(self, optimizer: Any, max_steps: int, warmup_steps: int) -> Any:
-        """`scheduler`, for the updates that the loop has planned. `None` leaves it to the trainer."""
+        """Build `scheduler`.
+
+        Args:
+            optimizer: The optimizer whose learning rate it sets.
+            max_steps: The number of updates that the loop has planned.
+            warmup_steps: How many of those are warm-up.
+
+        Returns:
+            The scheduler, or `None` to leave it to the trainer.
+        """
         if (node := self.config.get("scheduler")) is None:
             return None
         self._built["optimizer"] = optimizer
@@ -225,8 +333,12 @@ class Launcher:
         return _schedule.scheduler(make, takes, node, placed, optimizer, (max_steps, warmup_steps))
 
     def build_trainer(self) -> LoopTrainer:
-        """`trainer`, on our loop, with all the other parts."""
-        kind = _checks.trainer_class(self._setting.config)
+        """Build `trainer` from the other parts.
+
+        Returns:
+            An instance of the config's trainer class, combined with `LoopTrainer`.
+        """
+        kind = _checks.trainer_class(self._run_config.config)
         parts = {name: self.built(name) for name in ("model", "args", "data_collator", "compute_metrics", "callbacks")}
         for split in ("train", "eval"):
             loader = self.built(f"{split}_dataloader")
@@ -240,7 +352,7 @@ class Launcher:
         trainer: LoopTrainer = self._instantiate(self.config.get("trainer", {}), given, with_loop(kind))
         return trainer
 
-    # Between the stages
+    # Helpers
 
     def _overrides(self, name: str) -> bool:
         return name not in vars(Launcher) or getattr(type(self), name) is not getattr(Launcher, name)
@@ -258,12 +370,12 @@ class Launcher:
         trainer._load_from_checkpoint(str(self.output_dir))
         trainer.state.global_step, trainer.state.max_steps = steps
 
-    def _wire(self, trainer: LoopTrainer) -> None:
-        _wiring.use_dataloaders(trainer, self.built("train_dataloader"), self.built("eval_dataloader"))
+    def _attach_parts(self, trainer: LoopTrainer) -> None:
+        _attach.use_dataloaders(trainer, self.built("train_dataloader"), self.built("eval_dataloader"))
         if (loss_fn := self.built("loss_fn")) is not None:
-            _wiring.use_loss(trainer, loss_fn)
-        _wiring.use_optimizer(trainer, self.build_optimizer)
-        _wiring.use_schedule(trainer, self.build_scheduler, _schedule.Warmup(**self.config.get("warmup", {})))
+            _attach.use_loss(trainer, loss_fn)
+        _attach.use_optimizer(trainer, self.build_optimizer)
+        _attach.use_schedule(trainer, self.build_scheduler, _schedule.Warmup(**self.config.get("warmup", {})))
 
     def _referred(self, kind: str, path: str) -> Any:
         name, *steps = path.split(".")
@@ -273,7 +385,7 @@ class Launcher:
         return found
 
     def _instantiate(self, node: Any, arguments: Mapping[str, Any] | None = None, target: Any = None) -> Any:
-        """Objects never pass through OmegaConf, which would copy a list and take a dataclass apart."""
+        """Build a node of the config. Built objects bypass OmegaConf, which would copy lists and unpack dataclasses."""
 
         def prepared(key: str, value: Any) -> Any:
             if found := reference(value):
@@ -284,11 +396,14 @@ class Launcher:
         if not isinstance(node, (dict, list)):
             return self._referred(found[1], found[2]) if (found := reference(node)) else node
         ready = mapped(node, prepared)
-        if isinstance(ready, list) or (target is None and "_target_" not in ready):
+        if isinstance(node, list) or (target is None and "_target_" not in ready):
             return hydra.utils.instantiate(ready, _convert_="all")
-        # Called here, so that its error is its own and not Hydra's.
-        stand_in = {} if target is None else {"_target_": "builtins.dict"}  # Hydra takes a target only by its name
-        make = hydra.utils.instantiate({"_convert_": "all", **ready, "_partial_": True, **stand_in})
+        # The target is called here, so that its errors are not wrapped in Hydra's.
+        placeholder = {} if target is None else {"_target_": "builtins.dict"}  # Hydra takes a target only by its name.
+        make = hydra.utils.instantiate({"_convert_": "all", **ready, "_partial_": True, **placeholder})
         if target is not None:
             make = partial(target, *make.args, **make.keywords)
-        return make if ready.get("_partial_") and arguments is None else make(**arguments or {})
+        if ready.get("_partial_") and arguments is None:
+            return make
+        with unknown_keys_refused(make.func, node):
+            return make(**arguments or {})

@@ -1,4 +1,4 @@
-"""What a run's folder keeps so that it can be resumed alone: `config.yaml` and `launch.json`."""
+"""Read and write `config.yaml` and `launch.json`, with which a run can be resumed from its folder alone."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ from looptrainer.launch._tree import Tree, as_yaml, leaves
 
 CONFIG, RECORD, FORMAT = "config.yaml", "launch.json", 2
 _KINDS = {"launcher": str, "working_dir": str, "config_dir": str, "processes": int, "versions": dict, "withheld": list}
-_MATTER = ("torch", "transformers", "accelerate", "datasets", "tokenizers", "peft", "trl", "numpy")
-# Not the evaluation's interval: starting a dataloader draws from the generator that dropout uses.
+_RELEVANT_PACKAGES = ("torch", "transformers", "accelerate", "datasets", "tokenizers", "peft", "trl", "numpy")
+# These keys can't change the result. The evaluation interval can, as starting a dataloader advances dropout's RNG.
 _HARMLESS = re.compile(
     r"args\.(output_dir|logging_(steps|strategy|first_step|dir)|log_level|report_to(\.\d+)?|run_name|disable_tqdm)"
     r"|loop_options\.(max_seconds|background_save|eval_csv|sample_\w+(\.\d+)?)"
@@ -36,14 +36,14 @@ def versions() -> dict[str, str]:
 
 def read(folder: Path) -> dict[str, Any]:
     if not (folder / RECORD).is_file():
-        above = f" Did you mean {folder.parent}?" * (folder.parent / RECORD).is_file()
+        above = f" Did you mean {folder.parent}?" if (folder.parent / RECORD).is_file() else ""
         raise UsageError(f"{folder} is not the folder of a launched run: it has no {RECORD}.{above}")
     record = records.read(folder / RECORD, FORMAT, _KINDS)
     return _from_format_1(record, folder) if record["format"] == 1 else record
 
 
 def _from_format_1(record: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """That format has no steps, and calls a run finished that `max_seconds` has only paused."""
+    """Upgrade a record of format 1, which has no steps and calls a run finished that `max_seconds` only paused."""
     step = catalog.last_step(folder)
     state = manifest.read_json(folder / f"checkpoint-{step}" / files.TRAINER_STATE) or {}
     steps = [state.get("global_step", 0), state.get("max_steps", 0)]
@@ -52,9 +52,9 @@ def _from_format_1(record: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def environment_digests(reads: Mapping[str, Collection[str]]) -> dict[str, int]:
-    """For each variable that can change the result, 16 bits by which a resume log_once another value.
+    """A 16-bit digest of each variable that can change the result, by which a resume notices another value.
 
-    One that may be a secret gets none, and so a token may be replaced.
+    A variable that may be a secret gets none, and so a token may be replaced.
     """
     matters = {name for key, names in reads.items() for name in names if not _HARMLESS.fullmatch(key)}
     secrets = {name for key, names in reads.items() for name in names if may_be_secret(key) or may_be_secret(name)}
@@ -67,7 +67,7 @@ def has_work(folder: Path) -> bool:
 
 
 def require_free(folder: Path) -> None:
-    """A run that failed before it saved anything may be replaced."""
+    """Raise if a new run would overwrite something. A run that failed before it saved anything may be replaced."""
     ours = (folder / RECORD).exists()
     if catalog.has_checkpoint(folder) or has_work(folder):
         resume = f"Go on with --resume {folder}, or give" if ours else "Give"
@@ -84,7 +84,7 @@ def write(folder: Path, config: Tree | None, record: dict[str, Any]) -> None:
 
 
 def changes(before: Tree, after: Tree, withheld: list[str]) -> list[str]:
-    """Those that would change the result, in words."""
+    """Describe the differences between two configs that would change the run's result."""
     old, new = ({key: value for key, value in leaves(tree) if value not in ({}, [])} for tree in (before, after))
     free_saves = not (old.get("args.load_best_model_at_end") or new.get("args.load_best_model_at_end"))
     return [
@@ -97,7 +97,7 @@ def changes(before: Tree, after: Tree, withheld: list[str]) -> list[str]:
 
 
 def differences(record: dict[str, Any], processes: int) -> list[str]:
-    """Between then and now, as far as they can change the result."""
+    """Describe how the package versions and the number of processes differ from those that the run began with."""
     then, now = {**record["versions"], "processes": record["processes"]}, {**versions(), "processes": processes}
-    names = (name for name in ("processes", *_MATTER) if name in then and then[name] != now.get(name))
+    names = (name for name in ("processes", *_RELEVANT_PACKAGES) if name in then and then[name] != now.get(name))
     return [f"{name} {then[name]} (now {now.get(name)})" for name in names]

@@ -15,6 +15,7 @@ from looptrainer._utils.models import configuration_of, core_model
 from looptrainer._utils.modules import leaves
 from looptrainer.launch._secrets import occurs_in
 from looptrainer.launch._targets import Signature
+from looptrainer.trainer import LoopTrainer
 
 _PLACEHOLDER = "<withheld>"
 # A saved model or tokenizer can't be loaded without these, and its class's signature doesn't always name them.
@@ -63,7 +64,7 @@ def _has_private(value: Any, private: Collection[str]) -> bool:
     return any(occurs_in(text, each) for each in leaves(list(parts)) if type(each) is str for text in private)
 
 
-def _stray_keys(owner: Any, settings: dict[str, Any], private: Collection[str]) -> list[str]:
+def _undeclared_private_keys(owner: Any, settings: dict[str, Any], private: Collection[str]) -> list[str]:
     declared = Signature(type(owner)).parameters
     unknown = (
         key for key in settings if key not in declared and not key.endswith(_DESCRIBES_THE_MODEL + _SPECIAL_TOKENS)
@@ -71,8 +72,8 @@ def _stray_keys(owner: Any, settings: dict[str, Any], private: Collection[str]) 
     return [key for key in unknown if _has_private(settings[key], private)]
 
 
-def redact_model_files(trainer: Any, private: Collection[str]) -> None:
-    """A tokenizer and a model's configuration save any keyword that they were given, known to them or not."""
+def redact_model_files(trainer: LoopTrainer, private: Collection[str]) -> None:
+    """Keep `private` out of the tokenizer's and the model's configs, which save any keyword that they were given."""
     tokenizer, model = compat.tokenizer(trainer), core_model(trainer)
     saved_keywords = vars(tokenizer).get("init_kwargs", {}) if tokenizer is not None else {}
     if isinstance(tokenizer, PreTrainedTokenizerBase):
@@ -82,12 +83,14 @@ def redact_model_files(trainer: Any, private: Collection[str]) -> None:
                 "The tokenizer has taken a private value for a special token, and would save it. Give the Hub's "
                 "token under the key `token`, or set HF_TOKEN."
             )
-    for key in _stray_keys(tokenizer, saved_keywords, private) if saved_keywords else ():
+    for key in _undeclared_private_keys(tokenizer, saved_keywords, private) if saved_keywords else ():
         del saved_keywords[key]
-    if (settings := configuration_of(model)) and (stray := _stray_keys(model.config, settings, private)):
+    if (settings := configuration_of(model)) and (
+        undeclared := _undeclared_private_keys(model.config, settings, private)
+    ):
         known = type(model.config)().to_dict() if compat.has_default_configuration(model) else {}
-        if stray := [key for key in stray if key not in known]:
+        if undeclared := [key for key in undeclared if key not in known]:
             raise UsageError(
-                f"The model's {stray[0]} is a secret or comes from the environment, and would be saved in its "
+                f"The model's {undeclared[0]} is a secret or comes from the environment, and would be saved in its "
                 "config.json. Keep it out of the model's configuration or, if it is no secret, give it as an override."
             )

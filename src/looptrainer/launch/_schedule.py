@@ -19,7 +19,7 @@ FILLED = ("optimizer", *_TOTAL, *_WARMUP)
 
 @dataclass(frozen=True)
 class Warmup:
-    """The config's `warmup`."""
+    """The config's `warmup`: a length given as a share of the run, in updates or in epochs."""
 
     ratio: float | None = None
     steps: int | None = None
@@ -36,7 +36,7 @@ class Warmup:
         exact = self.steps
         for share, whole in ((self.ratio, max_steps), (self.epochs, per_epoch)):
             if share is not None and whole is not None:
-                exact = math.ceil(round(share * whole, 6))  # 0.07 * 100 is a little over 7
+                exact = math.ceil(round(share * whole, 6))  # In floating point, 0.07 * 100 is a little over 7.
         return exact
 
 
@@ -48,23 +48,30 @@ def scheduler(
     optimizer: Any,
     steps: tuple[int, int],
 ) -> Any:
-    """`steps` are all and the warm-up's. One that has no warm-up of its own follows a linear one.
+    """Build the scheduler. One that takes no warm-up argument is put after a linear warm-up.
 
-    `placed_warmup` tells that the config uses the warm-up's length itself.
+    Args:
+        make: Builds it from keywords.
+        takes: The names of its parameters.
+        node: Its part of the config, whose keys are not filled in.
+        placed_warmup: Whether the config passes on the warm-up's length itself, through `${plan:...}`.
+        optimizer: The optimizer to schedule.
+        steps: The total number of updates, and the number in the warm-up.
     """
     total, warmup = steps
-    own = next((name for name in _WARMUP if name in takes), None)
-    follows = warmup > 0 and own is None and not placed_warmup
+    warmup_name = next((name for name in _WARMUP if name in takes), None)
+    needs_linear_warmup = warmup > 0 and warmup_name is None and not placed_warmup
     filled: dict[str, Any] = {"optimizer": optimizer} if "optimizer" in takes else {}
     if name := next((name for name in _TOTAL if name in takes), None):
-        filled[name] = max(total - warmup * follows, 1)
-    if own is not None and (warmup or own != "pct_start"):
-        filled[own] = (warmup + 1) / total if own == "pct_start" else warmup  # which peaks one update early
+        filled[name] = max(total - warmup if needs_linear_warmup else total, 1)
+    if warmup_name is not None and (warmup or warmup_name != "pct_start"):
+        # OneCycleLR peaks one update before `pct_start`, so one is added.
+        filled[warmup_name] = (warmup + 1) / total if warmup_name == "pct_start" else warmup
     made = make(**{name: value for name, value in filled.items() if name not in node})
-    if not follows:
+    if not needs_linear_warmup:
         return made
     return SequentialLR(optimizer, [LambdaLR(optimizer, lambda step: step / warmup), made], [warmup])
 
 
-def own_warmup_key(node: Mapping[str, Any]) -> str | None:
+def explicit_warmup_key(node: Mapping[str, Any]) -> str | None:
     return next((name for name in _WARMUP if isinstance(node.get(name), (int, float))), None)

@@ -1,4 +1,4 @@
-"""A config that can be stored or shown: it has no secret, and no value from the environment."""
+"""Make a copy of a config that is safe to store or show, without secrets or values from the environment."""
 
 from __future__ import annotations
 
@@ -19,7 +19,9 @@ _VARIABLE_NAME = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD|PASSWD|CREDENTIALS
 _MAY_BE_SECRET = re.compile(
     r"pass|pwd?($|[._])|token($|[._])|key($|[._])|secret|auth|cred|(^|[._])pat$|dsn|signed", re.I
 )
-_BY_LOOK = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)")  # The Hub's token, and a URL's login.
+_SECRET_PATTERN = re.compile(
+    r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"
+)  # The Hub's token, and a URL's login.
 _LONG_ENOUGH = 8  # A shorter text is looked for only as a whole value, as it may be part of others by chance.
 
 
@@ -62,7 +64,7 @@ def storable(written: Tree, resolved: Tree, used: Collection[str], reads: Mappin
     """
     read = {name for names in reads.values() for name in names}
     texts = {key: value for key, value in leaves(resolved) if isinstance(value, str) and value and not reference(value)}
-    from_environment = {key for key in texts if any(key == own or key.startswith(f"{own}.") for own in reads)}
+    from_environment = {key for key in texts if any(key == source or key.startswith(f"{source}.") for source in reads)}
     variables = _SecretVariables([*filter(may_be_secret, read), *filter(is_secret_variable, os.environ)])
     typed = {key: variables.as_references(value) for key, value in texts.items() if key not in from_environment}
     secrets = _typed_secrets(typed | {key: value for key, value in leaves(written) if key in reads})
@@ -71,7 +73,7 @@ def storable(written: Tree, resolved: Tree, used: Collection[str], reads: Mappin
         {name: _to_store(written[name], resolved[name], str(name), reads) for name in resolved}, used, reads
     )
     withheld = {
-        key: _stand_in(key, value, secrets) for key, value in leaves(config) if _has_secret(key, value, secrets)
+        key: _placeholder(key, value, secrets) for key, value in leaves(config) if _has_secret(key, value, secrets)
     }
 
     def stored(key: str, value: Any) -> Any:
@@ -85,7 +87,7 @@ def storable(written: Tree, resolved: Tree, used: Collection[str], reads: Mappin
 
 
 class _SecretVariables:
-    """Their values may also reach a config through the shell, or through a subclass's resolver.
+    """Secret environment variables, whose values may also reach a config through the shell or a resolver.
 
     Attributes:
         names: Each variable's name, by its value.
@@ -101,8 +103,8 @@ class _SecretVariables:
 
 def _typed_secrets(texts: Mapping[str, str]) -> set[str]:
     by_key = {value for key, value in texts.items() if is_secret(key)}
-    by_look = {found for value in texts.values() for found in _BY_LOOK.findall(value)}
-    return {secret for secret in by_key | by_look if "${" not in secret}
+    by_pattern = {found for value in texts.values() for found in _SECRET_PATTERN.findall(value)}
+    return {secret for secret in by_key | by_pattern if "${" not in secret}
 
 
 def _is_whole_secret(key: str, value: Any, secrets: Collection[str]) -> bool:
@@ -116,7 +118,7 @@ def _has_secret(key: str, value: Any, secrets: Collection[str]) -> bool:
     return inside or _is_whole_secret(key, value, secrets)
 
 
-def _stand_in(key: str, value: Any, secrets: Collection[str]) -> str | None:
+def _placeholder(key: str, value: Any, secrets: Collection[str]) -> str | None:
     return None if _is_whole_secret(key, value, secrets) else "???"
 
 
@@ -135,7 +137,7 @@ def _to_store(written: Any, resolved: Any, key: str, reads: Collection[str]) -> 
     if not isinstance(written, (dict, list)):
         return resolved
     pairs = zip(children(written, key), children(resolved, key), strict=True)
-    values = [_to_store(own, value, name, reads) for (name, own), (_, value) in pairs]
+    values = [_to_store(source, value, name, reads) for (name, source), (_, value) in pairs]
     return dict(zip(written, values, strict=True)) if isinstance(written, dict) else values
 
 
@@ -144,5 +146,5 @@ def _only(config: Tree, keys: Collection[str]) -> Tree:
 
 
 def _without_defaults(expression: str, names: Collection[str]) -> str:
-    """A resume that lacks a variable which the run had must fail, and not go on with the default."""
+    """Drop these variables' `oc.env` defaults, so that a resume fails if it lacks a variable that the run had."""
     return re.sub(rf"(oc\.env\s*:\s*(?:{'|'.join(map(re.escape, names))}))\s*,[^${{}}]*}}", r"\1}", expression)

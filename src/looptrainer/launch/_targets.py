@@ -1,4 +1,4 @@
-"""Hold a node of the config against the function or class that it names, without calling that."""
+"""Check a node of the config against the signature of the function or class that it names."""
 
 from __future__ import annotations
 
@@ -6,11 +6,12 @@ import collections.abc
 import enum
 import inspect
 import os
+import re
 import sys
 import types
 import typing
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from importlib.metadata import packages_distributions
 from inspect import Parameter
@@ -22,6 +23,7 @@ from hydra.utils import get_object
 from looptrainer import compat
 from looptrainer._utils.errors import UsageError, nearest
 from looptrainer.launch._tree import reference
+from looptrainer.trainer import LoopTrainer
 
 SPECIAL = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_")
 _LIKE_DEFAULT: dict[type, list[Any]] = {bool: [bool, str], int: [float], float: [float]}
@@ -34,7 +36,7 @@ def locate(name: Any, key: str) -> Any:
     try:
         with compat.hydra_logger_disabled():
             target = get_object(name)
-    except Exception as error:  # importing runs the module's code
+    except Exception as error:  # Importing runs the module's code, which may raise anything.
         raise UsageError(f"{key}._target_: {name} {_why_not(name, error)}") from None
     if not callable(target):
         raise UsageError(f"{key}._target_: {name} is not a class or a function.")
@@ -54,34 +56,44 @@ def _why_not(name: str, error: Exception) -> str:
 
 
 class Signature:
-    """A class that hands `**kwargs` on takes the parameters of its bases too.
+    """The parameters of a function or class. A constructor with `**kwargs` has those of its bases too.
+
+    A signature doesn't tell whether `**kwargs` is passed on or read, so such a target may be given any key, and only
+    the parameters that it declares itself are type-checked. `LoopTrainer` is known to pass everything on.
 
     Attributes:
-        is_open: It takes any keyword, or doesn't tell.
+        inherited: The names in `parameters` that a base declares, and that `**kwargs` may or may not reach.
+        takes_any_keyword: It has `**kwargs`, or its signature can't be read.
     """
 
     def __init__(self, target: Any) -> None:
         self.parameters: dict[str, Parameter] = {}
-        self._homes: dict[str, Any] = {}
-        self.is_open = True
+        self._modules: dict[str, Any] = {}
+        self.inherited: set[str] = set()
+        self.takes_any_keyword = True
+        behind_kwargs = False
         classes = target.__mro__[:-1] if inspect.isclass(target) else ()
         inits = [vars(cls)["__init__"] for cls in classes if "__init__" in vars(cls)]
         self._required: list[str] = []
         for depth, function in enumerate(inits or [target]):
             try:
-                own = list(inspect.signature(function).parameters.values())[bool(inits) :]
+                declared = list(inspect.signature(function).parameters.values())
             except (TypeError, ValueError):
                 return
-            named = [each for each in own if each.kind not in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL)]
+            if inits:
+                declared = declared[1:]  # The first is `self`.
+            named = [each for each in declared if each.kind not in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL)]
             self._required += [each.name for each in named if each.default is Parameter.empty and not depth]
             for each in named:
+                if behind_kwargs and each.name not in self.parameters:
+                    self.inherited.add(each.name)
                 self.parameters.setdefault(each.name, each)
-                self._homes.setdefault(each.name, inspect.getmodule(function))
-            if not any(each.kind is Parameter.VAR_KEYWORD for each in own):
-                self.is_open = False
+                self._modules.setdefault(each.name, inspect.getmodule(function))
+            if not any(each.kind is Parameter.VAR_KEYWORD for each in declared):
+                self.takes_any_keyword = behind_kwargs
                 return
-            if not _hands_on(function):
-                return
+            if function is not LoopTrainer.__init__:
+                behind_kwargs = True
 
     def kinds(self, name: str) -> list[Any]:
         """The members of the parameter's annotation, or else its default's type. Empty if that is not known."""
@@ -89,7 +101,8 @@ class Signature:
         hint = parameter.annotation
         if isinstance(hint, str):
             try:
-                hint = eval(hint, dict(vars(self._homes[name])))  # as typing.get_type_hints does for all at once
+                # typing.get_type_hints would fail for all parameters if one can't be evaluated.
+                hint = eval(hint, dict(vars(self._modules[name])))
             except Exception:
                 return []
         if hint is Parameter.empty:
@@ -98,14 +111,16 @@ class Signature:
         return list(typing.get_args(hint)) if is_union else [hint]
 
     def check(self, node: Mapping[Any, Any], key: str, given: Collection[str] = (), partial: bool = False) -> None:
-        """`given` are the parameters that the launcher fills in."""
+        """Raise `UsageError` for an unknown key, a wrong type or a missing key. The launcher fills in `given`."""
         named = {str(name): value for name, value in node.items() if name not in SPECIAL}
         positional = list(self.parameters)[: len(node.get("_args_") or ())]
         missing = [name for name in self._required if name not in (*named, *given, *positional)]
         for name, value in named.items():
+            if name in self.inherited:
+                continue
             if name in self.parameters:
                 self._check_value(name, value, f"{key}.{name}")
-            elif not self.is_open or nearest(name, missing) or get_close_matches(name, SPECIAL, cutoff=0.8):
+            elif not self.takes_any_keyword or nearest(name, missing) or get_close_matches(name, SPECIAL, cutoff=0.8):
                 hint = nearest(name, [*self.parameters, *SPECIAL]) or f" It takes {', '.join(self.parameters):.400}."
                 raise UsageError(f"{key}.{name} is not a key of {node.get('_target_', key)}.{hint}")
         if missing and not (partial or node.get("_partial_")):
@@ -132,10 +147,18 @@ class Signature:
         raise UsageError(f"{key} must be {wanted}, not {value!r:.80}.{hint}")
 
 
-def _hands_on(function: Any) -> bool:
-    """Whether `**kwargs` seems only to be passed to a base. One that is read may hold anything."""
-    code = inspect.unwrap(function).__code__ if inspect.isfunction(inspect.unwrap(function)) else None
-    return code is not None and "__init__" in code.co_names and not {"pop", "get", "items"} & set(code.co_names)
+@contextmanager
+def unknown_keys_refused(target: Any, node: Mapping[Any, Any]) -> Iterator[None]:
+    """Turn the `TypeError` for a key of `node` that `target` passed on through `**kwargs` into a `UsageError`."""
+    try:
+        yield
+    except TypeError as error:
+        found = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        known = Signature(target).parameters
+        if not found or found[1] not in node or found[1] in known:
+            raise
+        name = node.get("_target_") or target.__name__
+        raise UsageError(f"{found[1]} is not a key of {name}.{nearest(found[1], known)}") from error
 
 
 def _plain(kind: Any) -> Any:
@@ -147,7 +170,7 @@ def _plain(kind: Any) -> Any:
         return Any
     if issubclass(origin, (str, os.PathLike)):
         return str
-    if issubclass(origin, (enum.Enum, torch.dtype, torch.device)):  # which libraries also take by name
+    if issubclass(origin, (enum.Enum, torch.dtype, torch.device)):  # Libraries also take these by name.
         return Any
     if issubclass(origin, collections.abc.Mapping):
         return dict

@@ -1,4 +1,4 @@
-"""A config as nested dicts and lists."""
+"""Helpers for walking a config made of nested dicts and lists."""
 
 from __future__ import annotations
 
@@ -13,12 +13,14 @@ REFERENCE = re.compile(r"\$\{(built|plan):([\w.]+)\}")
 
 
 def children(node: Any, key: str) -> list[tuple[str, Any]]:
-    items = node.items() if isinstance(node, dict) else enumerate(node) if isinstance(node, list) else ()
+    if not isinstance(node, (dict, list)):
+        return []
+    items = node.items() if isinstance(node, dict) else enumerate(node)
     return [(f"{key}.{name}" if key else str(name), child) for name, child in items]
 
 
 def leaves(node: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    """With their dotted keys."""
+    """Yield each leaf of the config with its dotted key."""
     if not (below := children(node, key)):
         yield key, node
     for name, child in below:
@@ -44,7 +46,7 @@ def is_interpolated(key: Any, written: Tree) -> bool:
 
 
 def escaped(value: Any) -> Any:
-    """So that resolved text stays text when OmegaConf reads it again."""
+    """Escape `${` in resolved text, so that OmegaConf doesn't interpolate it when it reads it again."""
     if not isinstance(value, str) or reference(value):
         return value
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)

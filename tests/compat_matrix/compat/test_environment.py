@@ -40,4 +40,4 @@ def test_doctor(capsys, record_property):
     assert [check["detail"] for check in report["checks"] if not check["ok"]] == []
     assert status == 0
     for task, check in zip(["plain", "causal"], report["checks"][2:], strict=True):
-        assert ("stock is" in check["detail"]) == stock.wrong_gradient(task, short_window=True)
+        assert ("Trainer is" in check["detail"]) == stock.wrong_gradient(task, short_window=True)

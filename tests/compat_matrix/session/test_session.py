@@ -57,7 +57,8 @@ SET_UPS = {
 @pytest.mark.parametrize("name", [*list(SET_UPS)[:-1], pytest.param("bf16", marks=stock.LLAMA_IN_BF16)])
 def test_one_call_per_window_gives_train_s_weights_and_log(name):
     task, base, changes = SET_UPS[name]
-    case = Even(task, ADAM, rows=28, dropout=0.0, subclass=in_order).but(**changes)  # windows of 3, 3 and 1
+    # The windows have 3, 3 and 1 batches.
+    case = Even(task, ADAM, rows=28, dropout=0.0, subclass=in_order).but(**changes)
     trained = case.train(base)
     with opened(case, base) as session:
         fed(session, calls_of(case))
@@ -121,7 +122,7 @@ def test_a_loss_fn_gets_every_column_and_is_weighed_by_tokens(base):
     session = opened(CASE.but(remove_unused_columns=True), base)
     held_out = session.forward(rows, policy_loss)
     assert (held_out.loss, held_out.metrics["plain"]) == pytest.approx((loss.item(), metrics["plain"].item()), 1e-4)
-    assert math.isfinite(session.forward(rows).loss)  # the model isn't given the column
+    assert math.isfinite(session.forward(rows).loss)  # The model isn't given the column.
     session.forward_backward(rows[:6], policy_loss)
     assert session.forward_backward(rows[6:], loss_fn=policy_loss).metrics.keys() == {"plain"}
     session.optim_step()
@@ -282,7 +283,7 @@ def test_a_call_from_a_second_thread_is_refused():
 
     session.forward_backward(ROWS[:4], loss_fn)
     assert "one call at a time" in errors[0]
-    intrude()  # when none is running, any thread may call
+    intrude()  # When none is running, any thread may call.
     assert session.step == len(errors) == 1
 
 

@@ -23,7 +23,7 @@ CAUSAL = {
         partial(tiny, "gemma2", attention="eager", **CAPS),
         {FLAT} if stock.since("4.45") else {FLAT, "padded"},
     ),
-    "Cohere": (partial(tiny, "cohere"), {FLAT}),  # scales its logits
+    "Cohere": (partial(tiny, "cohere"), {FLAT}),  # It scales its logits.
     "Mixtral": (partial(tiny, "mixtral"), {FLAT}),
     "sliding window": (partial(tiny, "mistral", sliding_window=8), {"trimmed"}),
     "GPT-2": (partial(tiny, "gpt2"), {FLAT} if stock.since("4.57") else {FLAT, "trimmed"}),
@@ -37,7 +37,7 @@ CAUSAL = {
 @pytest.mark.parametrize("name", CAUSAL)
 def test_a_causal_lm(name, side):
     if name == "Bloom" and stock.between("4.47", "4.50"):
-        pytest.skip("it refuses the label count that stock gives it")
+        pytest.skip("it refuses the label count that Trainer gives it")
     build, ways = CAUSAL[name]
     distance, said = unpadding_error(build(), rows_for("causal"), side)
     assert distance < ROUNDING

@@ -15,7 +15,7 @@ def adapted(**settings):
     config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=TARGETS, task_type="CAUSAL_LM", **settings)
     model = peft.get_peft_model(tiny("llama"), config)
     for name, parameter in model.named_parameters():
-        if "lora_B" in name:  # or the first factor would have no gradient
+        if "lora_B" in name:  # Otherwise lora_A would have no gradient.
             torch.nn.init.normal_(parameter, std=0.2)
     return model
 
@@ -97,7 +97,7 @@ def test_dora_is_left_to_peft(calls):
 def test_a_peft_that_computes_something_else_is_noticed_while_the_adapter_is_still_zero(calls, monkeypatch):
     layer = first_layer(adapted())
     torch.nn.init.zeros_(layer.lora_B["default"].weight)
-    assert lora.agrees(layer, 1e-4)
+    assert lora.matches_peft(layer, 1e-4)
     own = type(layer).forward
     monkeypatch.setattr(type(layer), "forward", lambda self, x: 2 * own(self, x) - self.base_layer(x))
-    assert not lora.agrees(layer, 1e-4)
+    assert not lora.matches_peft(layer, 1e-4)

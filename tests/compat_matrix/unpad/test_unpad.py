@@ -108,7 +108,7 @@ def test_the_evaluation_loss_takes_the_short_way_and_predictions_stay_whole():
     assert rows == (1 if FLAT == "flat" else 5)
 
 
-def test_pieces_of_one_micro_batch_are_no_correction_of_stock(caplog):
+def test_pieces_of_one_micro_batch_are_no_correction_of_trainer(caplog):
     shapes = []
     case = sgd_case("classifier", gradient_accumulation_steps=1, per_device_train_batch_size=24, max_steps=1)
     case.but(wrap=watched(shapes)).train(UNPAD)

@@ -1,1 +1,1 @@
-"""From files and datasets to examples in tokens."""
+"""Turn files and datasets into tokenized examples."""

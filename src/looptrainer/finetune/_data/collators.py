@@ -1,4 +1,4 @@
-"""Batches from stored rows."""
+"""Collate stored examples into batches: of text, with pictures, or by the user's collator."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ def text_batch(rows: Rows, padding: int) -> dict[str, torch.Tensor]:
 def real_tokens(batch: Mapping[str, Any]) -> int:
     if "attention_mask" in batch:
         return int(batch["attention_mask"].count_nonzero())
-    if "position_ids" in batch:  # 0 is padding's position, and that of the token before each 1
+    if "position_ids" in batch:  # Position 0 is padding, or an example's first token, which a 1 follows.
         return int(batch["position_ids"].count_nonzero() + batch["position_ids"].eq(1).sum())
     return int(batch["input_ids"].numel())
 
 
 def processed(processor: Any, texts: list[str], images: list[list[Any]]) -> dict[str, Any]:
-    """As the processor's own `apply_chat_template` would."""
+    """Run the processor on texts and their images, as its own `apply_chat_template` would."""
     start = tokenizer_of(processor).bos_token
     options = {"add_special_tokens": False} if start and texts[0].startswith(start) else {}
     given = images if any(images) else None
@@ -49,7 +49,7 @@ def processed(processor: Any, texts: list[str], images: list[list[Any]]) -> dict
 
 
 def picture_batch(rows: Rows, processor: Any, longest: int) -> dict[str, Any]:
-    """The processor puts many tokens for each picture, so the labels are moved to where their tokens went."""
+    """Collate rows with pictures. The processor expands each into many tokens, so the labels are realigned."""
     images = [list(map(pictures.decoded, row["images"])) for row in rows]
     batch = processed(processor, [row["text"] for row in rows], images)
     shape, labels = batch["input_ids"].shape, torch.full_like(batch["input_ids"], IGNORED)
@@ -69,8 +69,8 @@ def custom_batch(rows: Rows, collator: Callable[[list[dict[str, Any]]], Any]) ->
     examples = []
     for row in rows:
         messages, tools = json.loads(row["chat"])
-        own = {"messages": messages, "tools": tools, "images": list(map(pictures.decoded, row["images"]))}
-        examples.append({**own, **{key: row[key] for key in ("text", "input_ids", "labels")}})
+        chat = {"messages": messages, "tools": tools, "images": list(map(pictures.decoded, row["images"]))}
+        examples.append({**chat, **{key: row[key] for key in ("text", "input_ids", "labels")}})
     batch = collator(examples)
     if not isinstance(batch, Mapping) or not {"input_ids", "attention_mask", "labels"} <= batch.keys():
         raise TypeError(f"data_collator must return input_ids, attention_mask and labels, not {batch!r:.80}.")

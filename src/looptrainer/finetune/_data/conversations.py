@@ -1,4 +1,4 @@
-"""A row of any format as a plain text or as the turns of a chat."""
+"""Convert a row of any format into an `Example`: a plain text, or the turns of a chat."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any
 
 from looptrainer.finetune._data import pictures
 from looptrainer.finetune._data.json_rows import parsed
-from looptrainer.finetune._data.records import MOST_TURNS, Empty, Fault, Number, check_size, plain_name
+from looptrainer.finetune._data.records import MOST_TURNS, EmptyRow, Number, RowError, check_size, plain_name
 
 CAPTION_PROMPT = "Describe this image."
 _SPEAKERS = {
@@ -31,7 +31,7 @@ Turn = dict[str, Any]
 
 @dataclass
 class Example:
-    """`text`, or `turns`, whose content is a list of parts. Each part of type `image` has one of `images`."""
+    """A plain `text`, or a chat's `turns`. A turn's content is a list of parts, with one per entry of `images`."""
 
     text: str | None = None
     turns: list[Turn] = field(default_factory=list)
@@ -40,7 +40,7 @@ class Example:
 
 
 def example(values: Mapping[str, Any], folder: Path) -> Example:
-    """`values` are by role."""
+    """Build an example from a row's `values`, keyed by role. Pictures' paths are relative to `folder`."""
     check_size(dict(values))
     images = _listed(values.get("image"))
     if "text" in values:
@@ -48,18 +48,18 @@ def example(values: Mapping[str, Any], folder: Path) -> Example:
         if "image" not in values:
             return Example(text=text)
         if not images:
-            raise Empty("it has no picture")
-        turns = [said("user", CAPTION_PROMPT), said("assistant", text)]
+            raise EmptyRow("it has no picture")
+        turns = [text_turn("user", CAPTION_PROMPT), text_turn("assistant", text)]
     elif "messages" in values:
         turns = _turns(values["messages"])
     else:
         turns = _pair(values, bool(images))
     if (system := _text(values.get("system"), "system")).strip() and turns and turns[0]["role"] != "system":
-        turns.insert(0, said("system", system))
-    while turns and turns[-1]["role"] != "assistant":  # nothing is learnt from them
+        turns.insert(0, text_turn("system", system))
+    while turns and turns[-1]["role"] != "assistant":  # Nothing is learnt from turns after the last answer.
         turns.pop()
-    if not turns or not all(_says_something(turn) for turn in turns if turn["role"] == "assistant"):
-        raise Empty("an answer is missing or empty")
+    if not turns or not all(_has_content(turn) for turn in turns if turn["role"] == "assistant"):
+        raise EmptyRow("an answer is missing or empty")
     placed = [pictures.stored(image, folder) for image in _place(turns, images)]
     return Example(turns=turns, images=placed, tools=_plain(_listed(values.get("tools"))) or None)
 
@@ -70,24 +70,24 @@ def _text(value: Any, role: str) -> str:
     if isinstance(value, bool):
         return json.dumps(value)
     if not isinstance(value, (str, int, float, decimal.Decimal, datetime.date, datetime.time)):
-        raise Fault(f"the {role} is not text but {value!r:.60}. Make it text, or map another column.")
+        raise RowError(f"the {role} is not text but {value!r:.60}. Make it text, or map another column.")
     try:
         return str(value).encode().decode()
     except UnicodeError as error:
         near = str(value)[max(error.start - 20, 0) : error.start + 20]  # type: ignore[attr-defined]
-        raise Fault(
+        raise RowError(
             f"the {role} has a broken character, in {near!a}. Save the file as UTF-8, or set encoding."
         ) from None
 
 
 def _needed(values: Mapping[str, Any], role: str) -> str:
     if not (text := _text(values[role], role)).strip():
-        raise Empty(f"the {role} is empty")
+        raise EmptyRow(f"the {role} is empty")
     return text
 
 
 def _listed(value: Any) -> list[Any]:
-    """A cell of a CSV file holds a list as JSON."""
+    """The value as a list. A string may be a list in JSON, as in a cell of a CSV file."""
     if isinstance(value, str) and re.match(r'\s*\[\s*[\]{"]', value):
         check_size(value := parsed(value))
     if value is None or (isinstance(value, str) and not value.strip()):
@@ -96,7 +96,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _plain(value: Any) -> Any:
-    """For a template: numbers are numbers again, and the nulls with which Arrow fills up objects are gone."""
+    """Clean a value for a chat template: parse its numbers, and drop the nulls with which Arrow fills objects."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):
@@ -106,7 +106,7 @@ def _plain(value: Any) -> Any:
     return _text(value, "text") if isinstance(value, str) else value
 
 
-def said(role: str, text: str) -> Turn:
+def text_turn(role: str, text: str) -> Turn:
     return {"role": role, "content": [{"type": "text", "text": text}]}
 
 
@@ -116,37 +116,37 @@ def _pair(values: Mapping[str, Any], has_images: bool) -> list[Turn]:
     else:
         texts = (_text(values.get(role), role) for role in ("prompt", "context"))
         if not (prompt := "\n\n".join(text for text in texts if text.strip())) and not has_images:
-            raise Empty("the prompt is empty")
-        asked = [said("user", prompt)]
+            raise EmptyRow("the prompt is empty")
+        asked = [text_turn("user", prompt)]
     if isinstance(values["completion"], list):
         return asked + _turns(values["completion"])
-    return [*asked, said("assistant", _needed(values, "completion"))]
+    return [*asked, text_turn("assistant", _needed(values, "completion"))]
 
 
 def _turns(value: Any) -> list[Turn]:
     if len(given := _listed(value)) > MOST_TURNS:
-        raise Fault(f"the chat has more than the limit of {MOST_TURNS} turns. Split it into several.")
+        raise RowError(f"the chat has more than the limit of {MOST_TURNS} turns. Split it into several.")
     turns = []
     for number, each in enumerate(given, 1):
         if not isinstance(each, dict):
-            raise Fault(f'turn {number} must be like {{"role": "user", "content": "..."}}, not {each!r:.60}.')
+            raise RowError(f'turn {number} must be like {{"role": "user", "content": "..."}}, not {each!r:.60}.')
         turn = {plain_name(key): item for key, item in each.items() if item is not None}
         speaker, content = turn.pop("role", turn.pop("from", None)), turn.pop("content", turn.pop("value", None))
         if (role := _ROLE_OF.get(plain_name(str(speaker)))) is None:
-            raise Fault(f"turn {number} has the role {speaker!r:.40}. Use one of {', '.join(_SPEAKERS)}.")
+            raise RowError(f"turn {number} has the role {speaker!r:.40}. Use one of {', '.join(_SPEAKERS)}.")
         if content is None and role != "assistant":
-            raise Fault(f"turn {number} has no content. Add it, or remove the turn.")
+            raise RowError(f"turn {number} has no content. Add it, or remove the turn.")
         parts = [_part(part) for part in (content if isinstance(content, list) else [content])]
         turns.append({"role": role, "content": parts, **_with_arguments(_plain(turn))})
     return turns
 
 
 def _with_arguments(turn: Turn) -> Turn:
-    """OpenAI's format has a tool call's arguments as JSON in a string, which a template would quote again."""
+    """Parse tool calls' arguments. OpenAI's format has them as JSON in a string, which a template would quote."""
     turn["tool_calls"] = _plain(_listed(turn.get("tool_calls")))
     for call in turn["tool_calls"]:
         if not isinstance(function := call.get("function", call) if isinstance(call, dict) else None, dict):
-            raise Fault(f"a tool call must be an object with a function's name and arguments, not {call!r:.60}.")
+            raise RowError(f"a tool call must be an object with a function's name and arguments, not {call!r:.60}.")
         if isinstance(function.get("arguments"), str):
             check_size(arguments := parsed(function["arguments"].strip() or "{}"))
             function["arguments"] = _plain(arguments)
@@ -163,7 +163,7 @@ def _part(part: Any) -> dict[str, Any]:
     return {"type": "text", "text": _text(part.get("text") if kind == "text" else part, "content")}
 
 
-def _says_something(turn: Turn) -> bool:
+def _has_content(turn: Turn) -> bool:
     return bool(turn.get("tool_calls")) or any(part.get("text", "").strip() for part in turn["content"])
 
 
@@ -180,12 +180,12 @@ def _place(turns: list[Turn], images: list[Any]) -> list[Any]:
         first = next((turn for turn in turns if turn["role"] == "user"), turns[0])
         first["content"][:0] = [{"type": "image"} for _ in images]
     if any(part["type"] == "image" for turn in turns if turn["role"] == "assistant" for part in turn["content"]):
-        raise Fault("an assistant's turn has a picture, which can't be learnt. Move it to a user's turn.")
+        raise RowError("an assistant's turn has a picture, which can't be learnt. Move it to a user's turn.")
     sources, rest = [part.pop("source", None) for part in parts()], iter(images)
     if len(sources) == len(images):
         return images
     if sources.count(None) != len(images):
-        raise Fault(f"the row has {len(images)} pictures, but its chat has places for {sources.count(None)}.")
+        raise RowError(f"the row has {len(images)} pictures, but its chat has places for {sources.count(None)}.")
     return [source or next(rest) for source in sources]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from looptrainer._utils.errors import nearest
-from looptrainer.finetune._data.records import Fault, plain_name
+from looptrainer.finetune._data.records import RowError, plain_name
 
 Names = Mapping[str, tuple[str, ...]]
 _ANSWERS = ("completion", "response", "output", "answer")
@@ -29,7 +29,12 @@ _FORMATS: dict[str, tuple[Names, Names]] = {
 
 @dataclass(frozen=True)
 class Format:
-    """`needed` has the column of each role that a row must have; `optional` the names that the others may have."""
+    """A data format, such as Alpaca, as it was found in one table.
+
+    Attributes:
+        needed: The column of each role that every row must have.
+        optional: The column names that each other role may have.
+    """
 
     name: str
     needed: Mapping[str, str]
@@ -47,14 +52,14 @@ class Format:
     def by_role(self, values: Mapping[str, Any]) -> dict[str, Any]:
         columns = self.columns(values)
         if missing := [name for role, name in self.needed.items() if role not in columns]:
-            raise Fault(f"this row has no {missing[0]!r}, unlike the first. Add it, or keep a file to one format.")
+            raise RowError(f"this row has no {missing[0]!r}, unlike the first. Add it, or keep a file to one format.")
         return {role: values[name] for role, name in columns.items()}
 
 
 def _matching(names: Iterable[str], mapping: Mapping[str, str]) -> Format | None:
-    """A role that is mapped to no name is not used."""
+    """The first format that these columns fit, if any. A role that `mapping` gives an empty name is not used."""
     present = set(map(plain_name, names))
-    chosen = {role: (plain_name(name),) * bool(name) for role, name in mapping.items()}
+    chosen = {role: (plain_name(name),) if name else () for role, name in mapping.items()}
     taken = {name for names in chosen.values() for name in names}
     for title, (needs, may_have) in _FORMATS.items():
         if any(name and role not in needs and role not in may_have for role, name in mapping.items()):
@@ -78,9 +83,9 @@ def detect(names: Iterable[str], mapping: Mapping[str, str]) -> Format:
     found = _matching(names, mapping)
     for role, name in mapping.items():
         if name and plain_name(name) not in plain:
-            raise Fault(f"there is no column {name!r} for {role}. The columns are {listed}.{nearest(name, names)}")
+            raise RowError(f"there is no column {name!r} for {role}. The columns are {listed}.{nearest(name, names)}")
     if found is None:
-        raise Fault(
+        raise RowError(
             f"the columns ({listed}) are of no known format. Say which to use, as in "
             "--columns prompt=NAME completion=NAME, text=NAME or messages=NAME."
         )

@@ -1,4 +1,4 @@
-"""Pictures in rows: a path, bytes or a data URL. Nothing is fetched."""
+"""Load a row's pictures from a path, bytes or a data URL. Nothing is downloaded."""
 
 from __future__ import annotations
 
@@ -12,22 +12,22 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from looptrainer.finetune._data.records import Fault
+from looptrainer.finetune._data.records import RowError
 
-# Not the formats that Pillow hands to other programs, such as EPS.
+# Formats that Pillow hands to other programs, such as EPS, are left out.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 
 
 def stored(value: Any, folder: Path) -> dict[str, Any]:
-    """`bytes` or a `path`, and the `size` and `sum` of a picture that could be decoded."""
+    """Check that a picture can be decoded. Return its `bytes` or `path`, its `size` and its checksum, `sum`."""
     picture = _located(value, folder)
     name = picture["path"] or "a picture"
     try:
         image = decoded(picture)
     except FileNotFoundError:
-        raise Fault(f"there is no picture {name}. A path is relative to the data file's folder.") from None
+        raise RowError(f"there is no picture {name}. A path is relative to the data file's folder.") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise Fault(f"{name} can't be read as {', '.join(_FORMATS)} ({error}). Replace it.") from None
+        raise RowError(f"{name} can't be read as {', '.join(_FORMATS)} ({error}). Replace it.") from None
     return {**picture, "size": list(image.size), "sum": zlib.crc32(image.tobytes())}
 
 
@@ -41,11 +41,11 @@ def _located(value: Any, folder: Path) -> dict[str, Any]:
         try:
             value = base64.b64decode(value.partition(",")[2])
         except (binascii.Error, ValueError):
-            raise Fault("a picture's data URL is not base64. Encode it again.") from None
+            raise RowError("a picture's data URL is not base64. Encode it again.") from None
     if isinstance(value, bytes):
         return {"bytes": value, "path": None}
     if not isinstance(value, str) or "://" in value:
-        raise Fault(f"a picture must be a file's path, not {value!r:.80}. Links are not fetched: download it first.")
+        raise RowError(f"a picture must be a file's path, not {value!r:.80}. Links are not fetched: download it first.")
     path = folder / value.strip()
     return {"bytes": None, "path": str(path if path.exists() else folder / value.strip().replace("\\", "/"))}
 
@@ -56,6 +56,6 @@ def decoded(picture: Mapping[str, Any]) -> Image.Image:
 
 
 def _upright(image: Image.Image) -> Image.Image:
-    """As a viewer shows it: turned as the camera says, and on white."""
+    """The image as a viewer shows it: in RGB, rotated as its EXIF data says, and on a white background."""
     turned = ImageOps.exif_transpose(image).convert("RGBA")
     return Image.alpha_composite(Image.new("RGBA", turned.size, "white"), turned).convert("RGB")

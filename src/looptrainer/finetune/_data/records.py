@@ -1,4 +1,4 @@
-"""A row as it was read, and the limits on one."""
+"""A row as it was read from a file, the limits on its size, and the errors that it can cause."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ MOST_CHARACTERS, MOST_LEVELS, MOST_TURNS = 2_000_000, 32, 1000
 
 @dataclass(frozen=True)
 class Record:
-    """`where` names the file and the line. Pictures' paths are relative to `folder`."""
+    """One row's raw `values`. `where` names its file and line, and pictures' paths are relative to `folder`."""
 
     values: Mapping[str, Any]
     where: str
@@ -28,14 +28,14 @@ class Number(str):
     """A number from JSON, spelt as it was there."""
 
 
-class Fault(Exception):
-    """What is wrong with a row. Whoever knows where the row is makes a `UsageError` of it."""
+class RowError(Exception):
+    """Something is wrong with a row. The caller that knows its location turns this into a `UsageError`."""
 
     def at(self, where: str) -> UsageError:
         return UsageError(f"{where}: {self}")
 
 
-class Empty(Fault):
+class EmptyRow(RowError):
     """The row has nothing to learn, and is left out."""
 
 
@@ -45,7 +45,7 @@ TOO_DEEP = f"the row is nested deeper than the limit of {MOST_LEVELS} levels. Fl
 
 @lru_cache(1024)
 def plain_name(name: str) -> str:
-    """`Image Path ` and `image_path` are one name."""
+    """Normalise a column's name, so that `Image Path ` and `image_path` are the same."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip("\ufeff").strip().casefold())
 
 
@@ -54,10 +54,10 @@ def check_size(value: Any) -> None:
     for _ in range(MOST_LEVELS + 1):
         size += sum(len(each) if isinstance(each, str) else 1 for each in level)
         if size > MOST_CHARACTERS:
-            raise Fault(TOO_LONG)
+            raise RowError(TOO_LONG)
         holders = (
             each.values() if isinstance(each, dict) else each for each in level if isinstance(each, (dict, list))
         )
         if not (level := [each for holder in holders for each in holder]):
             return
-    raise Fault(TOO_DEEP)
+    raise RowError(TOO_DEEP)

@@ -1,4 +1,4 @@
-"""What the user named as data, as splits of tables."""
+"""Resolve the names given as data (files, folders or Hub datasets) into splits, each a list of tables."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from looptrainer._utils.text import opened
 from looptrainer.finetune._config import FinetuneConfig, as_tuple
 from looptrainer.finetune._data import formats
 from looptrainer.finetune._data.json_rows import JsonRows
-from looptrainer.finetune._data.records import Fault, Record
+from looptrainer.finetune._data.records import Record, RowError
 from looptrainer.finetune._data.table_rows import TableRows
-from looptrainer.finetune._progress import Line
+from looptrainer.finetune._progress import ProgressChannel
 
 EVAL_SPLITS = ("eval", "validation", "valid", "val", "test")
 _JSON, _TABLE, _PARQUET = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv", ".tab"), (".parquet",)
@@ -41,14 +41,14 @@ class Table:
 
 
 class Source:
-    """Files, a folder of them, or what `datasets` loads.
+    """One data source: files, a folder of them, or a dataset that `datasets` loads.
 
     Attributes:
-        splits: Their names.
+        splits: The names of its splits.
     """
 
     def __init__(
-        self, names: Any, subset: str | None, config: FinetuneConfig, line: Line, log_once: OnceLogger
+        self, names: Any, subset: str | None, config: FinetuneConfig, channel: ProgressChannel, log_once: OnceLogger
     ) -> None:
         self._config, self._log_once = config, log_once
         given = as_tuple(names)
@@ -57,7 +57,7 @@ class Source:
         self._files: dict[str, list[Path]] = {}
         self._load: Callable[..., Any] | None = None
         if len(given) == 1 and (load := self._loader(given[0], paths[0], subset)):
-            self._load = lambda **split: line.download(partial(self._loaded, load, **split))
+            self._load = lambda **split: channel.download(partial(self._loaded, load, **split))
             loaded = self._load()
             self._loaded_splits = loaded if isinstance(loaded, dict) else {"train": loaded}
         elif subset is not None:
@@ -73,7 +73,8 @@ class Source:
     def tables(self, split: str) -> list[Table]:
         if self._files and split in self._files:
             return [Table(str(path), partial(self._read, path)) for path in self._files[split]]
-        if self._load is None or not (split in self.splits or re.search(r"[\[+]", split)):  # such as train[:100]
+        # A split may be an expression, such as train[:100].
+        if self._load is None or not (split in self.splits or re.search(r"[\[+]", split)):
             raise UsageError(f"{self.name} has no split {split!r}. Name one of {', '.join(self.splits)}.")
         dataset = self._loaded_splits[split] if split in self.splits else self._load(split=split)
         name = f"{self.name} ({split})"
@@ -90,7 +91,7 @@ class Source:
     def _loaded(self, load: Callable[..., Any], **split: str) -> Any:
         try:
             return load(**split)
-        except Exception as error:  # the Hub's client and each reader have their own kinds
+        except Exception as error:  # The Hub's client and each reader raise their own types.
             local = "" if Path(self.name).exists() else "is no file or folder here, and "
             raise UsageError(f"{self.name} {local}can't be loaded as a dataset: {error}") from error
 
@@ -107,10 +108,10 @@ class Source:
             try:
                 for number, values in enumerate(rows, 1):
                     # A JSON array may be all on one line.
-                    row = f", row {number}" * (rows.line < number)
+                    row = f", row {number}" if rows.line < number else ""
                     yield Record(values, f"{path}, line {rows.line}{row}", folder)
-            except Fault as fault:
-                raise fault.at(f"{path}, line {rows.line}") from None
+            except RowError as error:
+                raise error.at(f"{path}, line {rows.line}") from None
         if isinstance(rows, TableRows) and rows.skipped:
             self._log_once.info(f"{path}: the lines above the header are not used.")
 
@@ -160,7 +161,7 @@ def _has_features(file: Any) -> bool:
 
 def _dataset_records(dataset: Any, name: str) -> Iterator[Record]:
     features, undecoded = dataset.features, datasets.Image(decode=False)
-    for column, feature in features.items():  # a picture's bytes are kept as they are
+    for column, feature in features.items():  # Pictures stay undecoded, so that their bytes are kept.
         if isinstance(feature, datasets.Image):
             dataset = dataset.cast_column(column, undecoded)
         elif feature == datasets.List(datasets.Image()):

@@ -1,4 +1,4 @@
-"""Encoded rows in an Arrow file, so that memory doesn't grow with the data."""
+"""Keep tokenized examples in an Arrow file, so that memory doesn't grow with the data."""
 
 from __future__ import annotations
 
@@ -34,13 +34,13 @@ def _size(row: dict[str, Any]) -> int:
     return 500 + 16 * len(row["input_ids"]) + len(row["text"]) + len(row["chat"]) + pictures
 
 
-class Store:
-    """Writes `rows` to `path`.
+class ExampleStore:
+    """An Arrow file of examples. Construction writes `rows` to `path`.
 
     Attributes:
         lengths: How many rows have each length.
-        labelled: Tokens with a label.
-        digest: Of all that training depends on.
+        labelled: The number of tokens with a label.
+        digest: A hash of the tokens, labels and pictures, which is all that training depends on.
     """
 
     def __init__(self, path: Path, rows: Iterable[dict[str, Any]]) -> None:
@@ -71,11 +71,11 @@ class Store:
                 yield from batch.to_pylist()
 
     def dataset(self, pack_to: int | None = None) -> datasets.Dataset:
-        """Mapped from the file. Packed rows are written beside it."""
+        """A memory-mapped dataset of the rows. With `pack_to`, they are packed to that length in a new file."""
         dataset = datasets.Dataset.from_file(str(self._path))
         if pack_to is None:
             return dataset if self.has_pictures else dataset.remove_columns("images")
-        from trl.data_utils import pack_dataset  # slow to import, and a dry run needs nothing else of TRL
+        from trl.data_utils import pack_dataset  # TRL is slow to import, and a dry run needs it only to pack.
 
         return pack_dataset(dataset.select_columns(["input_ids", "labels"]), pack_to, "bfd")
 

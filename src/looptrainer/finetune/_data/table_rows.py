@@ -1,4 +1,4 @@
-"""Rows from CSV and TSV. Every cell is text, and stays as it was typed."""
+"""Stream rows from a CSV or TSV file. Every cell is text, and stays as it was typed."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import NamedTuple, TextIO
 
-from looptrainer.finetune._data.records import MOST_CHARACTERS, TOO_LONG, Fault, plain_name
+from looptrainer.finetune._data.records import MOST_CHARACTERS, TOO_LONG, RowError, plain_name
 
 _SEPARATORS, _NO_SEPARATOR, _LINES_ABOVE = ",;\t|", "\x1f", 20
 _QUOTING = "Put a cell that has a separator, a line break or a quote in double quotes, and double the quotes in it."
@@ -31,7 +31,7 @@ def _filled(cells: Iterable[str]) -> int:
 
 
 def _candidates(lines: Sequence[str]) -> Iterator[_Header]:
-    """Lines with nothing above them but titles and comments, which are narrower than a header."""
+    """Yield the lines that could be the header: those below nothing but comments and narrower title lines."""
     for separator in _SEPARATORS:
         widest = 0
         for index, line in enumerate(lines):
@@ -62,7 +62,7 @@ class TableRows:
         self.line, self.skipped = header.above + 1, _filled(top[: header.above])
         plain = [plain_name(name) for name in names]
         if twice := next((name for name in plain if name and plain.count(name) > 1), None):
-            raise Fault(f"two columns are called {twice!r:.60}. Rename one.")
+            raise RowError(f"two columns are called {twice!r:.60}. Rename one.")
         # With one column a comma is just a comma. Spaces after a separator are dropped only if the header has them.
         separator = header.separator if len(header.cells) > 1 else _NO_SEPARATOR
         spaced = first.count(f"{separator} ") == first.count(separator) > 0
@@ -72,31 +72,32 @@ class TableRows:
             try:
                 cells = next(reader, None)
             except csv.Error as error:
-                raise Fault(f"a quote is not closed where its cell ends ({error}). {_QUOTING}") from None
+                raise RowError(f"a quote is not closed where its cell ends ({error}). {_QUOTING}") from None
             if cells is None:
                 return
-            if not _filled(cells) or [cell.strip("\ufeff") for cell in cells] == header.cells:  # files that were joined
+            # Concatenated files repeat their header.
+            if not _filled(cells) or [cell.strip("\ufeff") for cell in cells] == header.cells:
                 continue
             if len(cells) < len(names) or _filled(cells[len(names) :]):
-                raise Fault(f"the header has {len(names)} columns, but this row has {len(cells)}. {_QUOTING}")
+                raise RowError(f"the header has {len(names)} columns, but this row has {len(cells)}. {_QUOTING}")
             yield {name: cell for name, cell in zip(names, cells, strict=False) if name.strip()}
 
     def _header(self, top: Sequence[str]) -> _Header | None:
-        def merit(header: _Header) -> tuple[int, int, int]:
+        def rank(header: _Header) -> tuple[int, int, int]:
             known = self._known(header.cells)
             return known, len(header.cells) if known else _filled(header.cells), -header.above
 
         if long := [index for index, line in enumerate(top) if len(line) > MOST_CHARACTERS]:
             self.line = long[0] + 1
-            raise Fault(TOO_LONG)
+            raise RowError(TOO_LONG)
         candidates = list(_candidates(top))
         # If none is known, the error should list the first line's names, not a row of data.
         first = min((header.above for header in candidates), default=0)
-        return max((h for h in candidates if h.above == first or self._known(h.cells)), key=merit, default=None)
+        return max((h for h in candidates if h.above == first or self._known(h.cells)), key=rank, default=None)
 
     def _lines(self, first: Iterable[str]) -> Iterator[str]:
         for line in chain(first, iter(lambda: self._file.readline(MOST_CHARACTERS + 1), "")):
             self._size += len(line)
             if self._size > MOST_CHARACTERS:
-                raise Fault(f"{TOO_LONG} Or is a quote not closed?")
+                raise RowError(f"{TOO_LONG} Or is a quote not closed?")
             yield line

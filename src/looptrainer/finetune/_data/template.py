@@ -1,4 +1,4 @@
-"""A chat as the model's template writes it, and where the assistant's turns are in that text."""
+"""Render a chat with the model's template, and find the assistant's turns in that text."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ from typing import Any, NamedTuple
 from looptrainer._utils.errors import UsageError
 from looptrainer._utils.models import tokenizer_of
 from looptrainer.finetune._config import FinetuneConfig
-from looptrainer.finetune._data.conversations import Turn, said
-from looptrainer.finetune._data.records import Fault
+from looptrainer.finetune._data.conversations import Turn, text_turn
+from looptrainer.finetune._data.records import RowError
 
-_MARK = "\U000f0a11"  # for private use
+_MARK = "\U000f0a11"  # This is a private-use character, which real text doesn't have.
 _DATE = re.compile(r"""strftime_now\((["'])([^"']*)\1\)""")
 _CONTENT = (
     "{% if turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}"
     "{{ part.text if part.type == 'text' else image_token | default('<image>') }}{% endfor %}{% endif %}"
     "{{ eos_token if turn.role == 'assistant' else '' }}"
 )
-_OWN = {
+_BUILT_IN = {
     "none": "{% for turn in messages %}" + _CONTENT + "{% endfor %}",
     "fallback": "{% for turn in messages %}{{ '### ' + turn.role | capitalize + ':\\n' }}"
     + _CONTENT
@@ -33,8 +33,8 @@ _OWN = {
 }
 
 
-def shared(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """The length of the beginning that both have."""
+def common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """The number of leading items that the two sequences share."""
     return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
 
 
@@ -47,7 +47,7 @@ class Answer(NamedTuple):
 
 
 class Template:
-    """Sets the processor's template, so that the one trained with is saved with the model.
+    """The chat template in use. It is set on the processor too, so that it is saved with the model.
 
     Attributes:
         origin: `model`, `file`, `none` or `fallback`.
@@ -55,21 +55,27 @@ class Template:
 
     def __init__(self, processor: Any, config: FinetuneConfig, now: datetime.datetime) -> None:
         self._processor, self._tokenizer = processor, tokenizer_of(processor)
-        chosen, own = config.chat_template, processor.chat_template or self._tokenizer.chat_template
-        self.origin = "none" if chosen == "none" else "file" if chosen else "model" if own else "fallback"
+        chosen, template = config.chat_template, processor.chat_template or self._tokenizer.chat_template
+        if chosen:
+            self.origin = "none" if chosen == "none" else "file"
+        else:
+            self.origin = "model" if template else "fallback"
         # A processor's template takes a turn as parts, and a tokenizer's as one text.
         self._in_parts = processor is not self._tokenizer and (self.origin != "model" or bool(processor.chat_template))
-        if self.origin in _OWN:
-            bos = self._tokenizer.bos_token_id
-            own = "{{ bos_token }}" * (self._tokenizer("a").input_ids[0] == bos) + _OWN[self.origin]
+        if self.origin in _BUILT_IN:
+            template = _BUILT_IN[self.origin]
+            if self._tokenizer("a").input_ids[0] == self._tokenizer.bos_token_id:
+                template = "{{ bos_token }}" + template
         elif chosen:
             try:
-                own = Path(chosen).expanduser().read_text(encoding="utf-8-sig")
+                template = Path(chosen).expanduser().read_text(encoding="utf-8-sig")
             except (OSError, UnicodeError) as error:
                 raise UsageError(f"chat_template must be 'none' or a Jinja file in UTF-8: {error}") from None
-        processor.chat_template = own
+        processor.chat_template = template
         # Some templates write the date, which would change the examples of a run that is resumed a day later.
-        self._dated = _DATE.sub(lambda call: json.dumps(now.strftime(call[2])), own) if isinstance(own, str) else None
+        self._dated = (
+            _DATE.sub(lambda call: json.dumps(now.strftime(call[2])), template) if isinstance(template, str) else None
+        )
         added = sorted(filter(str.strip, self._tokenizer.get_added_vocab()), key=len, reverse=True)
         self._closing = re.compile(rf"\s*({'|'.join(map(re.escape, [*added, self._tokenizer.eos_token]))})")
 
@@ -87,23 +93,23 @@ class Template:
                 add_generation_prompt=prompt,
                 chat_template=self._dated,
             )
-        except Exception as error:  # a template raises whatever its author chose
-            raise Fault(f"the chat template refuses this row ({error}). Change the row, or chat_template.") from None
+        except Exception as error:  # A template raises whatever its author chose.
+            raise RowError(f"the chat template refuses this row ({error}). Change the row, or chat_template.") from None
         return text
 
     def _marked(self, turns: Sequence[Turn], index: int, tools: Any) -> str:
-        return self._render([*turns[:index], said("assistant", _MARK), *turns[index + 1 :]], tools)
+        return self._render([*turns[:index], text_turn("assistant", _MARK), *turns[index + 1 :]], tools)
 
     @cached_property
     def closing_token(self) -> str | None:
-        """With which the template ends the assistant's last turn."""
-        text = self._marked([said("user", "?")], 1, None)
+        """The token with which the template ends the assistant's last turn, if it has one."""
+        text = self._marked([text_turn("user", "?")], 1, None)
         if _MARK not in text:
-            raise Fault("the chat template leaves out the assistant's turn. Give another as chat_template.")
+            raise RowError("the chat template leaves out the assistant's turn. Give another as chat_template.")
         return found[1] if (found := self._closing.search(text, text.rfind(_MARK))) else None
 
     def lay_out(self, turns: Sequence[Turn], tools: Any) -> tuple[str, Iterator[Answer]]:
-        """The text, and the answers in it. If the template doesn't close the last, the end of the text does."""
+        """Return the rendered text and the answers in it. Without a closing token, the EOS token is appended."""
         rendered = self._render(turns, tools)
         text = rendered if self.closing_token else rendered.rstrip("\n") + self._tokenizer.eos_token
         trained = (index for index, turn in enumerate(turns) if turn["role"] == "assistant" and turn.get("weight") != 0)
@@ -113,7 +119,7 @@ class Template:
         start, end = self._changed(turns, index, tools, rendered)
         called = (str(call.get("function", call).get("name", "")) for call in turns[index].get("tool_calls", ()))
         if start >= end or not all(name in rendered[start:end] for name in called):
-            raise Fault(
+            raise RowError(
                 f"the chat template leaves out turn {index + 1} or its calls. Change the row, or chat_template."
             )
         # What the template puts between the prompt and the content, the model will have to write too.
@@ -126,16 +132,20 @@ class Template:
             closing = self._closing.match(text, end)
         else:
             closing = self._closing.search(text, min(end, len(text) - 1)) if self.closing_token else None
-        return Answer(index, start, closing.end() if closing else len(text) if index == len(turns) - 1 else end)
+        if closing:
+            end = closing.end()
+        elif index == len(turns) - 1:
+            end = len(text)
+        return Answer(index, start, end)
 
     def _changed(self, turns: Sequence[Turn], index: int, tools: Any, text: str) -> tuple[int, int]:
-        """A turn is what changes when a mark stands in its place.
+        """Find a turn's start and end in `text`, as the part that changes when a marker replaces the turn.
 
         That needs no knowledge of the template, and holds for one that writes earlier turns unlike the last.
         """
         try:
             marked = self._marked(turns, index, tools)
-        except Fault:  # a tool's result must follow a call
+        except RowError:  # Some templates require a tool's result to follow a call.
             before, after = self._render(turns[:index], tools, prompt=True), self._render(turns[: index + 1], tools)
-            return shared(text, before), shared(text, after)
-        return shared(text, marked), len(text) - shared(text[::-1], marked[::-1])
+            return common_prefix_length(text, before), common_prefix_length(text, after)
+        return common_prefix_length(text, marked), len(text) - common_prefix_length(text[::-1], marked[::-1])

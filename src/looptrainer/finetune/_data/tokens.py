@@ -1,4 +1,4 @@
-"""An example in tokens, with labels on those that are to be learnt."""
+"""Tokenize an example, and put labels on the tokens that are to be learnt."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._data import pictures
 from looptrainer.finetune._data.collators import IGNORED, processed
 from looptrainer.finetune._data.conversations import Example
-from looptrainer.finetune._data.records import Empty, Fault
-from looptrainer.finetune._data.template import Template, shared
+from looptrainer.finetune._data.records import EmptyRow, RowError
+from looptrainer.finetune._data.template import Template, common_prefix_length
 
 _MOST_SIZES = 10_000
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """`row` is as it is stored. A picture is one placeholder in it, which the collator expands.
+    """A tokenized example. `row` is what is stored, with one placeholder per picture for the collator to expand.
 
     Attributes:
         length: Its tokens before the cut, pictures' included.
@@ -32,38 +32,42 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, processor: Any, sees: bool, template: Template, config: FinetuneConfig, longest: int) -> None:
-        self._processor, self._tokenizer, self._sees = processor, tokenizer_of(processor), sees
+    """Tokenizes examples, labels them and truncates them to `longest` tokens."""
+
+    def __init__(
+        self, processor: Any, is_vision_model: bool, template: Template, config: FinetuneConfig, longest: int
+    ) -> None:
+        self._processor, self._tokenizer, self._is_vision_model = processor, tokenizer_of(processor), is_vision_model
         self._template, self._config, self._longest = template, config, longest
-        self._growth: dict[tuple[tuple[int, ...], ...], int] = {}
+        self._image_tokens: dict[tuple[tuple[int, ...], ...], int] = {}
 
     def encode(self, example: Example) -> Encoded:
-        if example.images and not self._sees:
-            raise Fault("the row has a picture, but the model takes none. Use a vision model, or --columns image=")
+        if example.images and not self._is_vision_model:
+            raise RowError("the row has a picture, but the model takes none. Use a vision model, or --columns image=")
         if example.images and self._config.packing:
-            raise Fault("rows with pictures can't be packed. Turn packing off.")
+            raise RowError("rows with pictures can't be packed. Turn packing off.")
         if example.text is None:
             text, ids, spans, needed = self._chat(example)
         else:
             text = example.text.removesuffix(self._tokenizer.eos_token) + self._tokenizer.eos_token
             ids = self._plain(text)
             spans, needed = [(0, len(ids))], 2
-        growth = self._grows_by(example, text, ids)
-        kept = ids[: max(self._longest - growth, 0)]
+        image_tokens = self._count_image_tokens(example, text, ids)
+        kept = ids[: max(self._longest - image_tokens, 0)]
         labels = [IGNORED] * len(kept)
         for start, end in spans:
-            labels[max(start, 1) : end] = kept[max(start, 1) : end]  # nothing predicts the first
+            labels[max(start, 1) : end] = kept[max(start, 1) : end]  # Nothing predicts the first token.
         chat = [self._template.messages(example.turns), example.tools] if self._config.data_collator else [[], None]
         row = {"input_ids": kept, "labels": labels, "text": text, "chat": json.dumps(chat), "images": example.images}
-        return Encoded({**row, "length": len(kept) + growth}, len(ids) + growth, needed + growth)
+        return Encoded({**row, "length": len(kept) + image_tokens}, len(ids) + image_tokens, needed + image_tokens)
 
     def _plain(self, text: str) -> list[int]:
-        """With the tokenizer's own start, if it adds one. The text has its end already."""
+        """Tokenize a plain text, with the tokenizer's BOS if it adds one. The text has its EOS already."""
         bare, whole = self._ids(text), self._tokenizer(text, verbose=False).input_ids
         start = next((index for index in range(len(whole)) if whole[index : index + len(bare)] == bare), 0)
         ids: list[int] = bare if whole[:start] == bare[:start] else whole[:start] + bare
         if len(ids) < 2:
-            raise Empty("the text has no token")
+            raise EmptyRow("the text has no token")
         return ids
 
     def _ids(self, text: str) -> list[int]:
@@ -76,7 +80,7 @@ class Encoder:
 
         def tokens_before(character: int) -> int:
             """A token across the boundary counts as after it."""
-            return shared(self._ids(text[:character]), ids)
+            return common_prefix_length(self._ids(text[:character]), ids)
 
         has_image = [any(part["type"] == "image" for part in turn["content"]) for turn in example.turns]
         last_image = max((index for index, has in enumerate(has_image) if has), default=-1)
@@ -89,22 +93,22 @@ class Encoder:
                 break
             spans.append((start, len(ids) if answer.end == len(text) else tokens_before(answer.end)))
         if needed is None:
-            raise Empty("no answer is left to learn")
+            raise EmptyRow("no answer is left to learn")
         if not self._config.completions_only:
             spans, needed = [(0, len(ids))], needed if example.images else 2
         return text, ids, spans, needed
 
-    def _grows_by(self, example: Example, text: str, ids: list[int]) -> int:
-        """Tokens that the processor adds for the pictures. That goes by their sizes, and is slow to find."""
+    def _count_image_tokens(self, example: Example, text: str, ids: list[int]) -> int:
+        """The tokens that the processor adds for the pictures. It is slow, so it is cached by their sizes."""
         if not example.images or self._config.data_collator:
             return 0
         sizes = tuple(tuple(image["size"]) for image in example.images)
-        if sizes not in self._growth:
-            if len(self._growth) > _MOST_SIZES:
-                self._growth.clear()
+        if sizes not in self._image_tokens:
+            if len(self._image_tokens) > _MOST_SIZES:
+                self._image_tokens.clear()
             try:
                 batch = processed(self._processor, [text], [list(map(pictures.decoded, example.images))])
-            except Exception as error:  # in the model's own code
-                raise Fault(f"the model's processor refuses this row ({error}). Give a data_collator.") from error
-            self._growth[sizes] = batch["input_ids"].shape[1] - len(ids)
-        return self._growth[sizes]
+            except Exception as error:  # The model's own code may raise anything.
+                raise RowError(f"the model's processor refuses this row ({error}). Give a data_collator.") from error
+            self._image_tokens[sizes] = batch["input_ids"].shape[1] - len(ids)
+        return self._image_tokens[sizes]

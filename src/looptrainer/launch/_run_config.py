@@ -1,4 +1,4 @@
-"""A launcher's config and where it runs: afresh from a file, or again from a run's folder."""
+"""`RunConfig`: a launcher's checked config and its run's folder, for a new run or a resumed one."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ Folder = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class Stored:
-    """A run's own config. It is a path, so that a resume goes through a subclass's constructor like any launch."""
+class StoredConfig:
+    """The config in a run's folder. It is path-like, so that a resume can go through a subclass's constructor."""
 
     folder: Path
     allow_changes: bool
@@ -34,13 +34,13 @@ class Stored:
         return str(self.folder / _record.CONFIG)
 
 
-class Setting:
-    """Construction checks the config.
+class RunConfig:
+    """Composes and checks the config on construction, and keeps the run's record up to date.
 
     Attributes:
-        config: Resolved.
-        storable: The config as the run's folder gets it.
-        folder: The run's.
+        config: The resolved config.
+        storable: The config as it is written to the run's folder.
+        folder: The run's folder.
     """
 
     def __init__(
@@ -50,11 +50,11 @@ class Setting:
         launcher: str,
         resolvers: Resolvers,
         extra_keys: Sequence[str],
-        own_stages: Sequence[str],
+        overridden_stages: Sequence[str],
     ) -> None:
         if isinstance(overrides, str):
             raise TypeError(f"overrides must be a list, such as [{overrides!r:.80}].")
-        path, stored = Path(source).expanduser().absolute(), source if isinstance(source, Stored) else None
+        path, stored = Path(source).expanduser().absolute(), source if isinstance(source, StoredConfig) else None
         self._has_record, self._changes = stored is not None, list[str]()
         self._record: dict[str, Any] = {
             "launcher": launcher,
@@ -65,11 +65,11 @@ class Setting:
             self._take_record(stored.folder)
         with self.entered():
             composed = compose(path, overrides, resolvers)
-            _checks.spell_strategies(composed.resolved)
-            self.config = _checks.used_keys(composed.written, composed.resolved, (*extra_keys, *own_stages))
+            _checks.restore_no_strategies(composed.resolved)
+            self.config = _checks.used_keys(composed.written, composed.resolved, (*extra_keys, *overridden_stages))
             self.storable = storable(composed.written, composed.resolved, self.config, composed.reads)
             self._digests = _record.environment_digests(composed.reads)
-            _checks.check(self.config, own_stages)
+            _checks.check(self.config, overridden_stages)
             self.folder = stored.folder if stored else Path(self.config["args"]["output_dir"]).expanduser().absolute()
         if stored is not None:
             if _stored_config(stored)["args"]["output_dir"] != self.storable.config["args"]["output_dir"]:
@@ -82,7 +82,7 @@ class Setting:
             raise UsageError(f"This run was made by {record['launcher']}. Resume it with that class.")
         self._record, self._has_record = record, True
 
-    def _compare(self, stored: Stored, with_config: bool) -> None:
+    def _compare(self, stored: StoredConfig, with_config: bool) -> None:
         record = self._record
         if with_config:
             self._changes = _record.changes(_stored_config(stored), self.storable.config, record["withheld"])
@@ -102,7 +102,7 @@ class Setting:
             places = {key: self._record[key] for key in ("working_dir", "config_dir")}
             self._take_record(self.folder)
             self._record |= places
-            self._compare(Stored(self.folder, allow_changes=False), with_config=True)
+            self._compare(StoredConfig(self.folder, allow_changes=False), with_config=True)
 
     def finished_steps(self) -> list[int] | None:
         """The run's steps and its planned steps, if it has ended and saved its model, and is not to go on."""
@@ -116,10 +116,10 @@ class Setting:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """Relative paths and local modules are found where the run began, as long as those folders exist."""
+        """Use the working folder and import path that the run began with, as long as those folders exist."""
         here, home = os.getcwd(), self._record["working_dir"]
         added = [each for each in dict.fromkeys([self._record["config_dir"], home, here]) if each not in sys.path]
-        sys.path += added  # last, so that no file there hides a library
+        sys.path += added  # They go last, so that no file there hides a library.
         try:
             os.chdir(home if os.path.isdir(home) else here)
             yield
@@ -128,11 +128,12 @@ class Setting:
             sys.path[:] = [each for each in sys.path if each not in added]
 
     def agree_on_folder(self, ranks: Collectives, args: Any) -> None:
-        """A name made from the time may differ between processes."""
+        """Use the first process's folder on all, as a name made from the time may differ between them."""
         self.folder = ranks.gather(self.folder)[0]
         args.output_dir = str(self.folder)
 
     def store(self, processes: int) -> None:
+        """Write the config and the record to the run's folder, and warn of what differs on a resume."""
         record, config, withheld = dict(self._record), self.storable.config, self.storable.withheld
         if not self._has_record:
             _record.require_free(self.folder)
@@ -150,10 +151,10 @@ class Setting:
         _record.write(self.folder, config, self._record)
 
     def mark_finished(self, step: int, max_steps: int) -> None:
-        """Unless the run has stopped short of its end with a checkpoint to go on from."""
+        """Record that the run has finished, unless it stopped early with a checkpoint to resume from."""
         if step >= max_steps or catalog.last_step(self.folder) != step:
             _record.write(self.folder, None, {**self._record, "finished": [step, max_steps]})
 
 
-def _stored_config(stored: Stored) -> Any:
+def _stored_config(stored: StoredConfig) -> Any:
     return OmegaConf.to_container(OmegaConf.load(os.fspath(stored)))

@@ -1,4 +1,4 @@
-"""The callback between the loop and the job: it reports progress, passes a stop on and keeps the charts."""
+"""The trainer callback of a job: it reports progress, passes stop requests on and writes the charts."""
 
 from __future__ import annotations
 
@@ -14,42 +14,48 @@ from looptrainer._utils.logging import logger
 from looptrainer._utils.rng import fork_rng
 from looptrainer.finetune import _charts
 from looptrainer.finetune._config import FinetuneConfig, as_tuple
-from looptrainer.finetune._progress import Line
+from looptrainer.finetune._progress import ProgressChannel
 
 _FIGURES = "loss", "learning_rate", "grad_norm", "eval_loss"
-_PATIENCE = 50  # the table is written anew, which gets a fiftieth of the time at most
+_CSV_INTERVAL_FACTOR = 50  # metrics.csv is rewritten in full, so that gets a fiftieth of the time at most.
 
 
-class Watch(TrainerCallback):
-    """It must not listen to `on_evaluate`, or a stop during one would count as early stopping, which is final.
+class ProgressCallback(TrainerCallback):
+    """Connects the training loop to the job's `ProgressChannel`.
+
+    It must not define `on_evaluate`, or a stop during an evaluation would count as early stopping, which is final.
 
     Attributes:
-        tokens: On all processes. The trainer counts them.
+        tokens: The tokens trained on so far, on all processes. `JobTrainer` counts them.
     """
 
-    def __init__(self, config: FinetuneConfig, line: Line, folder: Path) -> None:
-        self._config, self._line, self._folder = config, line, folder
+    def __init__(self, config: FinetuneConfig, channel: ProgressChannel, folder: Path) -> None:
+        self._config, self._channel, self._folder = config, channel, folder
         self.tokens = 0
-        self._pace: float | None = None  # seconds per step
-        self._origin = 0.0, 0, 0  # the time, step and tokens when this run's first step began
+        self._seconds_per_step: float | None = None
+        self._origin = 0.0, 0, 0  # These are the time, step and tokens when this run's first step began.
         self._begun, self._next_table = False, 0.0
         self._speed: dict[str, Any] = {"message": "Training"}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"tokens": self.tokens, "pace": self._pace, "elapsed": self._line.elapsed}
+        return {"tokens": self.tokens, "pace": self._seconds_per_step, "elapsed": self._channel.elapsed}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.tokens, self._pace, self._line.earlier = state["tokens"], state["pace"], state["elapsed"]
+        self.tokens, self._seconds_per_step, self._channel.previous_seconds = (
+            state["tokens"],
+            state["pace"],
+            state["elapsed"],
+        )
 
     def _publish(self, args: Any, progress: Any, **changes: Any) -> None:
         step, total = progress.global_step, progress.max_steps
-        eta = None if self._pace is None else self._pace * max(total - step, 0)
+        eta = None if self._seconds_per_step is None else self._seconds_per_step * max(total - step, 0)
         place = {"step": step, "total_steps": total, "epoch": progress.epoch or 0.0, "tokens": self.tokens, "eta": eta}
-        with fork_rng(args.device):  # whatever the user's callbacks draw
-            self._line.publish(**place, **changes)
+        with fork_rng(args.device):  # The user's callbacks may draw random numbers.
+            self._channel.publish(**place, **changes)
 
     def _pass_on_request(self, control: Any, between_steps: bool) -> None:
-        if (request := self._line.request) == "cancelled":
+        if (request := self._channel.request) == "cancelled":
             control.should_training_stop, control.should_save, control.should_evaluate = True, False, False
         elif request and between_steps:
             control.should_training_stop = control.should_save = True
@@ -75,18 +81,18 @@ class Watch(TrainerCallback):
         control.should_save |= last
         began, first, tokens = self._origin
         seconds = max(time.monotonic() - began, 1e-9)
-        self._pace = seconds / (step - first)
+        self._seconds_per_step = seconds / (step - first)
         self._speed = {"tokens_per_second": (self.tokens - tokens) / seconds, "message": "Training"}
         if not control.should_log:
             self._publish(args, state, **self._speed)
         self._pass_on_request(control, between_steps=True)
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._line.progress.message != "Evaluating":
+        if self._channel.progress.message != "Evaluating":
             self._publish(args, state, message="Evaluating")
         # Several processes can't leave an evaluation. Before the first step there is nothing to save.
-        if args.world_size == 1 and (self._line.request == "cancelled" or not state.global_step):
-            self._line.check()
+        if args.world_size == 1 and (self._channel.request == "cancelled" or not state.global_step):
+            self._channel.check()
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if figures := {key: value for key, value in kwargs["logs"].items() if key in _FIGURES}:
@@ -96,7 +102,7 @@ class Watch(TrainerCallback):
                 self._pass_on_request(control, between_steps=True)
             if state.is_world_process_zero and (began := time.monotonic()) >= self._next_table:
                 self._keep(_charts.write_table, state.log_history)
-                self._next_table = began + (time.monotonic() - began) * _PATIENCE
+                self._next_table = began + (time.monotonic() - began) * _CSV_INTERVAL_FACTOR
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if not control.should_training_stop:
@@ -111,5 +117,5 @@ class Watch(TrainerCallback):
     def _keep(self, write: Callable[..., None], *arguments: Any) -> None:
         try:
             write(*arguments, self._folder)
-        except OSError as error:  # open in a spreadsheet, say: no reason to lose the run
+        except OSError as error:  # The file may be open in a spreadsheet, which is no reason to lose the run.
             logger.warning(f"The metrics in {self._folder} were not brought up to date: {error}")

@@ -1,4 +1,4 @@
-"""A job in the terminal: one live line, or plain lines where the output is a file."""
+"""Show a job's progress in the terminal: one live line, or plain lines where the output is a file."""
 
 from __future__ import annotations
 
@@ -39,8 +39,8 @@ def _figures(progress: FinetuneProgress) -> str:
     return "  ".join(parts)
 
 
-class Screen(logging.Handler):
-    """Writes to standard error. Of several processes, only the first `enabled`."""
+class TerminalDisplay(logging.Handler):
+    """Writes progress and log records to standard error. Of several processes, only the first is `enabled`."""
 
     def __init__(self, enabled: bool) -> None:
         super().__init__()
@@ -54,7 +54,7 @@ class Screen(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
             self.say(self.format(record), "yellow")
-        elif not record.getMessage().startswith("unpad=True"):  # that the default works is no news
+        elif not record.getMessage().startswith("unpad=True"):  # Unpadding is the default, so its success is no news.
             self.say(self.format(record))
 
     def update(self, progress: FinetuneProgress) -> None:
@@ -102,5 +102,5 @@ class Screen(logging.Handler):
     def conclude(self, progress: FinetuneProgress) -> None:
         if progress.step:
             self.say(f"{_figures(progress).partition('  ETA')[0]}  in {_clock(progress.elapsed)}")
-        again = "\nRun the same command to go on." * (progress.state == "stopped" and progress.step > 0)
+        again = "\nRun the same command to go on." if progress.state == "stopped" and progress.step > 0 else ""
         self.say(progress.message + again, "green" if progress.state == "completed" else "")
