@@ -142,7 +142,7 @@ def test_a_misspelt_key_behind_kwargs_is_named_when_the_part_is_built():
 
 
 class ReadsItsKeywords(torch.optim.SGD):
-    def __init__(self, model, **keywords):
+    def __init__(self, model=None, **keywords):
         momentum = {"high": 0.9}[keywords.pop("momentum")]
         super().__init__(model.parameters(), momentum=momentum * keywords.pop("factor"), **keywords)
 

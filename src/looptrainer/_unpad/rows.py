@@ -85,15 +85,8 @@ def _measure(batch: Batch, task: Task, model: Any, keep_all_tokens: bool) -> tor
             if not keep_all_tokens:
                 end = _last(marked)
         labelled_padding = (marked & ~real).any(1)
-    return torch.stack(
-        [
-            start,
-            end,
-            marked.sum(1),
-            *(flag.long() for flag in (starts_on_padding, bad_mask, labelled_padding, wrong_pad_token)),
-        ],
-        1,
-    )
+    flags = starts_on_padding, bad_mask, labelled_padding, wrong_pad_token
+    return torch.stack([start, end, marked.sum(1), *(flag.long() for flag in flags)], 1)
 
 
 _ROW_ERRORS = (

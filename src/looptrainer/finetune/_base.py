@@ -117,5 +117,6 @@ def generative_class(config: Any) -> tuple[Any, bool]:
 
 
 def longest_input(config: Any) -> int | None:
+    """The most tokens that the model takes, if its config says."""
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     return limit if type(limit) is int and limit > 1 else None

@@ -100,6 +100,7 @@ class _Pipeline:
         return "cancelled" if "cancelled" in requests else next(filter(None, requests), None)
 
     def outcome(self) -> dict[str, Any]:
+        """Train, write the model, and return the last state and message."""
         trainer, path = self._trainer, self._folder.path
         try:
             with suppress(StopRequested):

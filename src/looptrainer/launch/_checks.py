@@ -68,7 +68,7 @@ def arguments_class(config: Tree) -> Any:
     if "_target_" in config.get("args", {}):
         return locate(config["args"]["_target_"], "args")
     trainer = trainer_class(config)
-    if issubclass(trainer, Seq2SeqTrainer):  # which needs more than its annotation says
+    if issubclass(trainer, Seq2SeqTrainer):  # It needs more than its annotation says.
         return Seq2SeqTrainingArguments
     signature = Signature(trainer)
     kinds = signature.kinds("args") if "args" in signature.parameters else []

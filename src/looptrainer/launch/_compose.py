@@ -150,6 +150,7 @@ class Composed:
 
 
 def compose(path: Path, overrides: Sequence[str], resolvers: Resolvers) -> Composed:
+    """Compose and resolve the config at `path`. Any mistake in it raises `UsageError`."""
     config = _composed(path, overrides)
     hydra, later = HydraConfig.instance(), {name: partial(_deferred, name) for name in ("built", "plan")}
     with compat.hydra_config_set(hydra, OmegaConf.masked_copy(config, ["hydra"])), _registered({**resolvers, **later}):

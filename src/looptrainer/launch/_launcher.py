@@ -36,6 +36,17 @@ def _called(function: Callable[[], Any]) -> Any:
     return function()
 
 
+def _tokenizer_keyword(trainer_class: type) -> str:
+    """The name under which a trainer takes its tokenizer. One that it declares itself wins over a base's."""
+    signature = Signature(trainer_class)
+    for names in (signature.parameters.keys() - signature.inherited, signature.inherited):
+        if "processing_class" in names:
+            return "processing_class"
+        if "tokenizer" in names:
+            return "tokenizer"
+    return "tokenizer"
+
+
 class Launcher:
     """Builds a trainer from a YAML config and trains it. A config names code to run, so treat it as a script.
 
@@ -343,8 +354,7 @@ class Launcher:
         for split in ("train", "eval"):
             loader = self.built(f"{split}_dataloader")
             parts[f"{split}_dataset"] = self.built(f"{split}_dataset") if loader is None else loader.dataset
-        takes = Signature(kind).parameters
-        parts["processing_class" if "processing_class" in takes else "tokenizer"] = self.built("tokenizer")
+        parts[_tokenizer_keyword(kind)] = self.built("tokenizer")
         if "loop_options" in self.config:
             parts["loop_options"] = replace(with_loop(kind).loop_options, **self.config["loop_options"])
         parts["callbacks"] = parts["callbacks"] or None

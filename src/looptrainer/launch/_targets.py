@@ -31,6 +31,7 @@ _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 
 def locate(name: Any, key: str) -> Any:
+    """Import the class or function that a `_target_` names. `key` is its place in the config, for the error."""
     if not isinstance(name, str) or not all(part.isidentifier() for part in name.split(".")):
         raise UsageError(f"{key}._target_ must be a dotted path such as torch.optim.AdamW, not {name!r:.80}.")
     try:
