@@ -145,7 +145,9 @@ def main():
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the speeds")
     options = parser.parse_args()
     if missing := {WORKLOADS[name][0] for name in options.workload} - {path.name for path in options.data.glob("*")}:
-        sys.exit(f"{options.data} has no {' or '.join(sorted(missing))}. docs/speed.md says where to get the data.")
+        sys.exit(
+            f"{options.data} has no {' or '.join(sorted(missing))}. docs/benchmarks.md says where to get the data."
+        )
     if options.only:
         print(json.dumps(measure(options)))
         return

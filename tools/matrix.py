@@ -13,7 +13,7 @@ MOST_SKIPPED = 0.2  # the oldest release lacks the features of about one test in
 
 
 def run_tests(python, pytest_arguments=()):
-    """The versions that ran, the counts of tests, and the cases in which stock's gradient was found wrong."""
+    """The versions that ran, the counts of tests, and the cases in which Trainer's gradient was found wrong."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         options = ["-q", "-n", "auto", "--maxprocesses=4", "--disable-warnings", "-o", "junit_family=xunit1"]

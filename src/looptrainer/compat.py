@@ -50,7 +50,7 @@ from looptrainer._compat.loaders import (
     in_saved_order,
     order_follows_batch_size,
     order_of,
-    skips_in_own_way,
+    overrides_resumed_dataloader,
 )
 from looptrainer._compat.models import (
     autocasts,
@@ -76,13 +76,13 @@ from looptrainer._compat.reporting import (
 from looptrainer._compat.saving import (
     chooses_saved_tensors,
     deferred_states,
-    has_own_rotation,
     large_files_deferred,
     listed_by_subclass,
     on_save_replaced,
+    overrides_rotation,
     push_replaced,
-    rotate_own,
     rotation_withheld,
+    run_overridden_rotation,
     save_checkpoint_replaced,
     save_redirected,
     save_weights_replaced,
@@ -166,11 +166,11 @@ from looptrainer._compat.trl import (
     foreign_method,
     fuses_head,
     is_sft,
-    load_peer_state,
+    load_subclass_state,
     may_detach_outputs,
-    peer_state,
     refuses_outputs,
     rounds_base_weights,
+    subclass_state,
 )
 from looptrainer._compat.weights import (
     converted_weights,

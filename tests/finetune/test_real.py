@@ -26,7 +26,7 @@ def _all_cores():
 
 def shared(name):
     if not (DATA / name).exists():
-        pytest.skip(f"{name} is not in {DATA}; docs/speed.md says where it is from")
+        pytest.skip(f"{name} is not in {DATA}; docs/benchmarks.md says where it is from")
     return DATA / name
 
 

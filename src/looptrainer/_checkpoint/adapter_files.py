@@ -104,7 +104,7 @@ def _list_in_config(path: Path, changed: Mapping[str, torch.Tensor]) -> None:
     if path.is_file():
         config = json.loads(path.read_bytes())
         config["auto_mapping"] = {**(config.get("auto_mapping") or {}), _CHANGED_KEY: sorted(changed)}
-        disk.write_whole(path, json.dumps(config, indent=2, sort_keys=True))
+        disk.write_atomically(path, json.dumps(config, indent=2, sort_keys=True))
 
 
 def loaded_base_tensors(model: Any) -> list[str]:

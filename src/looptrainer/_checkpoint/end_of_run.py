@@ -27,7 +27,7 @@ def confirm_best(trainer: LoopTrainer, best_tracker: BestCheckpointTracker) -> N
         trainer.state.best_model_checkpoint = next(local_paths, found)  # Nodes may spell the folder differently.
 
 
-def tidy(
+def finalize_folder(
     trainer: LoopTrainer, trial: Any, best_tracker: BestCheckpointTracker, ended: list[Any] | None, locks: FolderLocks
 ) -> None:
     """Record that the run has ended, and delete the checkpoints that were kept only for resuming.

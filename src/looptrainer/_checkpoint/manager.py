@@ -350,11 +350,11 @@ class CheckpointManager:
     @cached_property
     def _rotates_at_once(self) -> bool:
         """Whether `_complete` rotates. If not, `finish` does, on the main thread and once all nodes have saved."""
-        return not self._several_nodes and not compat.has_own_rotation(self._trainer)
+        return not self._several_nodes and not compat.overrides_rotation(self._trainer)
 
     def _rotate(self, save: _Save, best: str | None) -> None:
-        if compat.has_own_rotation(self._trainer):
-            compat.rotate_own(self._trainer, str(save.folder.path))
+        if compat.overrides_rotation(self._trainer):
+            compat.run_overridden_rotation(self._trainer, str(save.folder.path))
         else:
             save.folder.rotate(self._trainer.args.save_total_limit, [save.path, *filter(None, [best])])
 

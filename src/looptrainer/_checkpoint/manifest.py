@@ -51,7 +51,7 @@ class Manifest:
 
     def write(self, path: Path) -> None:
         fields = asdict(self)
-        disk.write_whole(path, json.dumps({key: fields[key] for key in _KEYS[self.format]}, indent=1) + "\n")
+        disk.write_atomically(path, json.dumps({key: fields[key] for key in _KEYS[self.format]}, indent=1) + "\n")
 
     def measure(self, path: Path) -> list[int]:
         """A file's size and checksum, as this manifest's format has them."""

@@ -26,4 +26,4 @@ def read(path: Path, newest: int, kinds: Mapping[str, type]) -> dict[str, Any]:
 
 
 def write(path: Path, record: Mapping[str, Any]) -> None:
-    disk.write_whole(path, json.dumps(record, indent=2) + "\n")
+    disk.write_atomically(path, json.dumps(record, indent=2) + "\n")

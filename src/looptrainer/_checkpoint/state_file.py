@@ -1,4 +1,4 @@
-"""looptrainer's own file in a checkpoint. Each process has one, with the sections that docs/checkpoints.md lists."""
+"""looptrainer's own file in a checkpoint. Each process has one, with the sections that docs/formats.md lists."""
 
 from __future__ import annotations
 

@@ -26,7 +26,7 @@ def replay_finished_epochs(trainer: LoopTrainer, run: Run) -> None:
     """Advance a sampler whose order depends on how often it was used rather than on the epoch."""
     if FEATURES.sampler_follows_epoch or trainer.args.ignore_data_skip:
         return
-    find_sampler = getattr(trainer_pt_utils, "get_dataloader_sampler", None)  # from 4.34
+    find_sampler = getattr(trainer_pt_utils, "get_dataloader_sampler", None)  # It is there from 4.34.
     sampler = find_sampler(run.dataloader) if find_sampler else None
     for _ in range(run.epoch):
         if isinstance(sampler, RandomSampler):
@@ -49,7 +49,7 @@ def start_epoch(trainer: LoopTrainer, run: Run, setup: TrainerSetup) -> int:
     set_epoch(run.dataloader, run.epoch)
     if not FEATURES.no_past_index and trainer.args.past_index >= 0:
         trainer._past = None  # type: ignore[attr-defined]
-    if FEATURES.phased_loop and run.dataloader is setup.dataloader:  # stock measures the data once
+    if FEATURES.phased_loop and run.dataloader is setup.dataloader:  # Trainer measures the data once
         return setup.epoch_length
     if has_length(run.dataloader):
         return len(run.dataloader)
@@ -63,7 +63,7 @@ def without_first_batches(trainer: LoopTrainer, dataloader: Any, epoch: int, ski
     else:
         # Looked up now, on that module, because other libraries replace it there.
         dataloader = vars(transformers.trainer)["skip_first_batches"](dataloader, skip)
-    set_epoch(dataloader, epoch)  # the new dataloader may believe that it is in epoch 0
+    set_epoch(dataloader, epoch)  # The new dataloader may believe that it is in epoch 0.
     return dataloader
 
 
@@ -86,7 +86,7 @@ def _fetch(trainer: LoopTrainer, fetch: Any, batches: Iterator[Any], size: int) 
     args = trainer.args
     if since("4.48") or not getattr(args, "average_tokens_across_devices", False):
         return Window(*fetch(batches, size, *((args.device,) if FEATURES.fetch_takes_device else ())))
-    # Stock sums the count over processes even when there is none, and fails. Unneeded from 4.48.
+    # Trainer sums the count over processes even when there is none, and fails. Unneeded from 4.48.
     with patch_attr(args, "average_tokens_across_devices", False):
         window = Window(*fetch(batches, size))
     if window.num_items is not None:

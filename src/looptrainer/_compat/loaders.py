@@ -54,7 +54,7 @@ def forget_position(stream: Any) -> None:
         stream._starting_state_dict = None
 
 
-def skips_in_own_way(trainer: LoopTrainer) -> bool:
+def overrides_resumed_dataloader(trainer: LoopTrainer) -> bool:
     """Whether a subclass overrides `get_resumed_dataloader` (from 5.25), and so skips trained batches itself."""
     method = getattr(trainer, "get_resumed_dataloader", None)
     return getattr(method, "__func__", method) is not getattr(Trainer, "get_resumed_dataloader", None)

@@ -23,7 +23,7 @@ def predicts_next_token(trainer: LoopTrainer) -> bool:
     model = model.get_base_model() if saves_adapter(model) else model
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         return False
-    if getattr(trainer, "_loss_shifts_labels", False):  # from 5.10, and at first true of encoder-decoders too
+    if getattr(trainer, "_loss_shifts_labels", False):  # It came in 5.10, and was true of encoder-decoders too.
         return True
     names = [cls.__name__ for cls in type(model).__mro__]
     return any(name in _CAUSAL_MODELS or name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in names)
@@ -37,7 +37,7 @@ def trains_plainly(module: Any) -> bool:
 
 
 def autocasts(device: torch.device) -> bool:
-    if hasattr(torch, "get_autocast_dtype"):  # from torch 2.4
+    if hasattr(torch, "get_autocast_dtype"):  # It is there from torch 2.4.
         return torch.is_autocast_enabled(device.type)
     return torch.is_autocast_cpu_enabled() if device.type == "cpu" else torch.is_autocast_enabled()
 

@@ -1,4 +1,4 @@
-"""Counting tokens, and stock's routine that logs, evaluates and saves."""
+"""Counting tokens, and Trainer's routine that logs, evaluates and saves."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def count_tokens_before(trainer: LoopTrainer, inputs: Any, warn: Callable[[str],
     """Up to 5.2 a micro-batch's tokens are counted before it runs, and callbacks can see that."""
     if FEATURES.token_count_helper or not FEATURES.token_count:
         return
-    mode = trainer.args.include_num_input_tokens_seen  # a bool before 4.57, then a string
+    mode = trainer.args.include_num_input_tokens_seen  # It is a bool before 4.57, and then a string.
     if not mode or mode == "no":
         return
     name = getattr(trainer.model, "main_input_name", "input_ids")
@@ -46,7 +46,7 @@ def count_tokens_before(trainer: LoopTrainer, inputs: Any, warn: Callable[[str],
 
 def counted_input(trainer: LoopTrainer) -> str | None:
     """The key of the tokens in a batch, if the arguments ask for any count of them."""
-    names = ("include_num_input_tokens_seen", "include_tokens_per_second")  # from 4.36, and from 4.34 to 4.57
+    names = ("include_num_input_tokens_seen", "include_tokens_per_second")  # Not every release has both.
     asked = any(getattr(trainer.args, name, False) not in (False, None, "no") for name in names)
     return getattr(trainer.model, "main_input_name", "input_ids") if asked else None
 

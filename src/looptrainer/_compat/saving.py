@@ -100,21 +100,21 @@ def rotation_withheld(trainer: LoopTrainer) -> AbstractContextManager[None]:
     return patch_attr(trainer, "_rotate_checkpoints", lambda *args, **kwargs: None)
 
 
-def has_own_rotation(trainer: LoopTrainer) -> bool:
+def overrides_rotation(trainer: LoopTrainer) -> bool:
     """Whether a subclass overrides how old checkpoints are deleted, which is possible before 5.2."""
     return not FEATURES.sort_checkpoints_function and _class_overrides(
         trainer, "_rotate_checkpoints", "_sorted_checkpoints"
     )
 
 
-def rotate_own(trainer: LoopTrainer, run_dir: str) -> None:
+def run_overridden_rotation(trainer: LoopTrainer, run_dir: str) -> None:
     """Run the subclass's rotation."""
     trainer._rotate_checkpoints(use_mtime=True, output_dir=run_dir)  # type: ignore[attr-defined]
 
 
 def listed_by_subclass(trainer: LoopTrainer, run_dir: str) -> list[str] | None:
     """The checkpoints that a subclass allows to be deleted, or `None` if it doesn't override rotation."""
-    if not has_own_rotation(trainer):
+    if not overrides_rotation(trainer):
         return None
     return list(trainer._sorted_checkpoints(output_dir=run_dir))  # type: ignore[attr-defined]
 

@@ -30,13 +30,13 @@ def count_keyword(num_items: Any) -> dict[str, Any]:
 
 
 def declared_scaling(trainer: LoopTrainer) -> bool | None:
-    """The subclass's own word on whether its loss is a share of the window. Stock reads it from 5.19."""
+    """The subclass's own word on whether its loss is a share of the window. Trainer reads it from 5.19."""
     declared: bool | None = getattr(trainer, "loss_is_scaled_for_ga", None)
     return declared
 
 
 def has_loss_function(trainer: LoopTrainer) -> bool:
-    # Not always a callable: TRL puts a string there to switch stock's division off.
+    # Not always a callable: TRL puts a string there to switch Trainer's division off.
     return getattr(trainer, "compute_loss_func", None) is not None  # present from 4.46
 
 
@@ -55,7 +55,7 @@ def loss_is_share(trainer: LoopTrainer, num_items: Any) -> bool:
 
 
 def trainer_divisors(trainer: LoopTrainer, num_items: Any, length: int) -> tuple[int, int, int]:
-    """What stock's `training_step` does to a loss.
+    """What Trainer's `training_step` does to a loss.
 
     Before `accelerator.backward` it multiplies by the first and divides by the second. What it returns
     has been divided by the third.
@@ -80,7 +80,7 @@ def trainer_divisors(trainer: LoopTrainer, num_items: Any, length: int) -> tuple
 
 
 def rank_factor(trainer: LoopTrainer) -> int:
-    """What stock's `compute_loss` multiplies a share by, when the count is summed over all devices."""
+    """What Trainer's `compute_loss` multiplies a share by, when the count is summed over all devices."""
     if not getattr(trainer.args, "average_tokens_across_devices", False):  # from 4.46.2
         return 1
     if since("4.57") and trainer.args.n_gpu > 1:
@@ -181,7 +181,7 @@ def mean_loss(trainer: LoopTrainer, model: Any, inputs: Any) -> Any:
 
 
 def short_window_fault(has_length: bool) -> str | None:
-    """What stock would do wrong with a short last window, apart from its weight."""
+    """What Trainer would do wrong with a short last window, apart from its weight."""
     if has_length and not FEATURES.updates_rounded_up:
         return "stock leaves an epoch's short last window out of its count of updates"
     if not has_length and not FEATURES.stream_tail_applied:

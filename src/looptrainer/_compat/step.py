@@ -1,4 +1,4 @@
-"""The parts of an update that stock does differently from release to release."""
+"""The parts of an update that Trainer does differently from release to release."""
 
 from __future__ import annotations
 
@@ -147,5 +147,5 @@ def steps_on_metric(scheduler: Any) -> bool:
 
 
 def add_loss(total: torch.Tensor, loss: torch.Tensor) -> torch.Tensor:
-    """Add in the precision that stock does: out of place, a float64 loss widens the sum."""
+    """Add in the precision that Trainer does: out of place, a float64 loss widens the sum."""
     return total.add_(loss) if FEATURES.loss_summed_in_place else total + loss

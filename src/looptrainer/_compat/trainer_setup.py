@@ -97,7 +97,7 @@ def reason_for_trainer_loop(trainer: LoopTrainer) -> str | None:
         "Apex": getattr(trainer, "use_apex", False),  # Unneeded from 5.0.
         "FairScale": getattr(trainer, "sharded_ddp", None) is not None,  # Unneeded from 4.35.
     }
-    return next((f"{name} needs code in stock's loop" for name, in_use in back_ends.items() if in_use), None)
+    return next((f"{name} needs code in Trainer's loop" for name, in_use in back_ends.items() if in_use), None)
 
 
 def length_known(args: Any, epoch_length: int | None) -> AbstractContextManager[None]:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 _SFT = "trl.trainer.sft_trainer"
 _COUNTERS = ("_step", "_total_train_tokens", "_current_train_step_time")
-_BUFFERS = ("_metrics", "_stored_metrics", "accum_loss_components")  # emptied by each log entry
+_BUFFERS = ("_metrics", "_stored_metrics", "accum_loss_components")  # Each log entry empties these.
 _BY_BATCH = ("_step", "_buffered_inputs")  # GRPO's and RLOO's completions, and how far it is through them
 
 
@@ -40,7 +40,7 @@ def _refill(buffer: Any, contents: Mapping[Any, Any]) -> None:
             buffer[key] = _copied(value)
 
 
-def peer_state(trainer: LoopTrainer, completions: bool = True) -> dict[str, Any]:
+def subclass_state(trainer: LoopTrainer, completions: bool = True) -> dict[str, Any]:
     """`completions` hold prompts from the training data."""
     if not _is_from(trainer, "trl", "sentence_transformers"):
         return {}
@@ -50,7 +50,7 @@ def peer_state(trainer: LoopTrainer, completions: bool = True) -> dict[str, Any]
     return {**{name: attributes[name] for name in names if name in attributes}, **buffers}
 
 
-def load_peer_state(trainer: LoopTrainer, state: Mapping[str, Any], same_batches: bool = True) -> None:
+def load_subclass_state(trainer: LoopTrainer, state: Mapping[str, Any], same_batches: bool = True) -> None:
     attributes = vars(trainer)
     for name, value in state.items():
         if name in _BUFFERS and isinstance(attributes.get(name), dict):
@@ -67,11 +67,11 @@ def rounds_base_weights(trainer: LoopTrainer) -> bool:
 @contextmanager
 def counters_restored(trainer: LoopTrainer) -> Iterator[None]:
     """Undo what the trainer counts inside the block: steps, tokens and buffered metrics."""
-    before = peer_state(trainer, completions=False)
+    before = subclass_state(trainer, completions=False)
     try:
         yield
     finally:
-        load_peer_state(trainer, before)
+        load_subclass_state(trainer, before)
 
 
 def may_detach_outputs(trainer: LoopTrainer) -> bool:

@@ -50,6 +50,7 @@ _STORED_AS = {
     "reader": "reader",
     "drawn": "drawn",
     "skipped_rows": "skipped_rows",
+    "epoch_rng": "epoch_rng",
 }
 
 
@@ -68,6 +69,7 @@ class DataPosition:
         planned_length: The micro-batches in a pass when the run was set up.
         data_resized: The data has had another length, so the planned epochs may not hold the planned steps.
         reader: The `ResumableLoader`'s state. Without one, `drawn` micro-batches and `skipped_rows` rows are skipped.
+        epoch_rng: For a rewritten `windows`, the generators from before its first window. They seed its shuffle.
     """
 
     epoch: int
@@ -83,6 +85,7 @@ class DataPosition:
     reader: dict[str, Any] | None = None
     drawn: int = 0
     skipped_rows: int = 0
+    epoch_rng: dict[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return {key: getattr(self, name) for name, key in _STORED_AS.items()}

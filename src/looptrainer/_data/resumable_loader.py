@@ -106,7 +106,7 @@ class ResumableLoader:
         self._record = replace(record, drawn=skip)
         self._replayed_rng = dict(record.start_rng)
         self._committed = skip
-        if skip and (self._parts.can_skip or compat.skips_in_own_way(self._trainer)):
+        if skip and (self._parts.can_skip or compat.overrides_resumed_dataloader(self._trainer)):
             yield from self._recorded(self._iterate(record, skip), running=False)
         else:
             batches = self._iterate(record)
@@ -221,7 +221,7 @@ class ResumableLoader:
         self._rng.search()
         return {
             "passes": fields,
-            "generators": self._rng.own_states(),
+            "generators": self._rng.attribute_states(),
             "habits": now,  # This is the stored key for the samplers' attributes.
             "initial": initial,
             "rows": self._parts.rows,

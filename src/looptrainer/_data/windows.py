@@ -15,7 +15,7 @@ from looptrainer._data.position import DataPosition, PositionMapper, shortest
 from looptrainer._data.resumable_loader import ResumableLoader
 from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.logging import OnceLogger
-from looptrainer._utils.rng import fork_rng
+from looptrainer._utils.rng import RNGState, fork_rng
 from looptrainer.run import Run, Window
 
 if TYPE_CHECKING:
@@ -59,6 +59,7 @@ class WindowIterator:
         self._over = self._closed = False
         self._default_windows = False  # The default `windows` is in use, and moves `run.position` on.
         self._is_empty = False
+        self._epoch_rng: dict[str, Any] | None = None
         self._window_ends: WeakKeyDictionary[Window, int] = WeakKeyDictionary()  # An override may draw windows ahead.
 
         self.in_epoch = False
@@ -76,7 +77,7 @@ class WindowIterator:
         return not (self._over or self._run_finished) and self._committed < self._length
 
     @property
-    def ran_dry(self) -> bool:
+    def gave_no_batch(self) -> bool:
         """Whether the epoch that has just ended read a pass over the data and got no batch."""
         return self._is_empty and (self._run.position == 0 or not has_length(self._run.dataloader))
 
@@ -90,7 +91,7 @@ class WindowIterator:
 
     # The position in the data
 
-    def place(self) -> DataPosition:
+    def saved_position(self) -> DataPosition:
         """The position to save. A window that was fetched but not trained on is left to the resumed run."""
         run, mapper = self._run, self._mapper
         cut_short = self._over or (self._trainer.control.should_epoch_stop and self._committed > 0)
@@ -105,6 +106,7 @@ class WindowIterator:
             extra_steps=mapper.extra_steps,
             planned_length=mapper.planned_length,
             data_resized=mapper.data_resized,
+            epoch_rng=None if self._default_windows else self._epoch_rng,
         )
         if (waiting := self._resumed) is not None:
             return replace(current, reader=waiting.reader, drawn=waiting.drawn, skipped_rows=waiting.skipped_rows)
@@ -131,7 +133,7 @@ class WindowIterator:
             self._replaced_before = saved.replaced
             if run.position:
                 self._over, self._closed = saved.over, saved.closed
-                self._length = saved.length or self._length
+                self._length, self._epoch_rng = saved.length or self._length, saved.epoch_rng
             self._resumed = saved if skips else None
             if skips and saved.reader is not None and not saved.replaced:
                 self._loader.load(saved.reader)
@@ -204,7 +206,7 @@ class WindowIterator:
             self._over = True
             self.commit()
 
-    def forgo_epoch_end(self) -> None:
+    def skip_epoch_end(self) -> None:
         """Count this epoch's `on_epoch_end` as fired, so that a resume doesn't fire it."""
         self._closed = True
 
@@ -263,7 +265,7 @@ class WindowIterator:
         if reader.index is None:
             reader.load(saved.reader)
         self._restore_rng_once()
-        if compat.skips_in_own_way(self._trainer):
+        if compat.overrides_resumed_dataloader(self._trainer):
             return reader.open(index, saved.reader["passes"][-1]["drawn"])
         return reader.resume()
 
@@ -298,6 +300,8 @@ class WindowIterator:
     def track(self, windows: Iterable[Window]) -> Iterator[Window]:
         """Yield an epoch's windows, and count them. If an override's end early on one process, they end for all."""
         may_differ = bool(self._trainer._loop_overrides("run_epoch", "windows"))
+        if may_differ:
+            self._start_from_epoch_rng()
         for window in () if self._over or self._run_finished else windows:
             _require_window(window, "windows() must yield")
             if may_differ and self._ranks.any(False):
@@ -313,6 +317,14 @@ class WindowIterator:
             self._last_tracked = None
         if may_differ:
             self._ranks.any(True)
+
+    def _start_from_epoch_rng(self) -> None:
+        """A rewritten `windows` opens the dataloader itself, and on a resume must get the same order from it."""
+        device = self._trainer.args.device
+        if self._run.position == 0:
+            self._epoch_rng = RNGState(device).state_dict()
+        elif self._epoch_rng is not None and self.restore_rng is not None:
+            RNGState.from_state_dict(self._epoch_rng, device).restore()
 
     def check_source(self, window: Window) -> None:
         """Check a step's window. The run's first must have come from `next_window` or `track`."""

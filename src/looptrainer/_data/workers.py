@@ -40,17 +40,19 @@ class Workers:
     def starting(self, dataloader: Any, sender: WorkerStateSender | None) -> Iterator[None]:
         """Install the hooks in the workers that start inside this block."""
         hooks = _InWorker(dataloader.worker_init_fn, dataloader.collate_fn, self._drew, sender)
-        start = partial(_start_shielded, os.getpid(), hooks.start)
+        start = partial(_start_ignoring_signals, os.getpid(), hooks.start)
         with compat.workers_started_with(dataloader, start, hooks.collate):
             yield
 
 
-def shielded(trainer: LoopTrainer, dataloader: Any) -> AbstractContextManager[None]:
+def ignoring_signals(trainer: LoopTrainer, dataloader: Any) -> AbstractContextManager[None]:
     """Make an evaluation's workers ignore signals during training, as the training data's workers do."""
     parts = loader_parts(trainer, dataloader) if trainer.is_in_train else None
     if parts is None or not parts.workers:
         return nullcontext()
-    return compat.workers_started_with(parts.core, partial(_start_shielded, os.getpid(), parts.core.worker_init_fn))
+    return compat.workers_started_with(
+        parts.core, partial(_start_ignoring_signals, os.getpid(), parts.core.worker_init_fn)
+    )
 
 
 class _InWorker:
@@ -82,7 +84,7 @@ class _InWorker:
         return batch
 
 
-def _start_shielded(trainer_pid: int, start: Any, worker: int) -> None:
+def _start_ignoring_signals(trainer_pid: int, start: Any, worker: int) -> None:
     _ignore_outside_signals(trainer_pid)
     if start is not None:
         start(worker)

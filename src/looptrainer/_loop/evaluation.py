@@ -11,7 +11,7 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from looptrainer import compat
 from looptrainer._data.evaluation_batches import first_batches, real_rows
-from looptrainer._data.workers import shielded
+from looptrainer._data.workers import ignoring_signals
 from looptrainer._metrics.perplexity import Perplexity
 from looptrainer._step.loss_hooks import BatchWeight, LossHooks
 from looptrainer._unpad.unpadder import Unpadder
@@ -53,7 +53,7 @@ def evaluate_set(
     was_evaluating, state.evaluating = state.evaluating, True
     try:
         with (
-            shielded(trainer, dataloader),
+            ignoring_signals(trainer, dataloader),
             state.metrics.redirected() as recorded,
             compat.prediction_step_replaced(trainer, step),
         ):

@@ -112,7 +112,7 @@ def check_epoch(trainer: LoopTrainer, loop: LoopComponents) -> None:
     """At its end. Stop a run whose data has run out, and raise if nothing can have been learnt."""
     state, control = trainer.state, trainer.control
     loop.steps.check_end_of_epoch()
-    if loop.data.ran_dry:
+    if loop.data.gave_no_batch:
         if state.global_step == 0:
             raise ValueError(NO_BATCH)
         loop.log_once.warn(
@@ -121,7 +121,7 @@ def check_epoch(trainer: LoopTrainer, loop: LoopComponents) -> None:
         )
         control.should_training_stop = True
         control.should_save |= trainer.args.save_strategy == "steps" and not loop.checkpoints.has_current_step
-    run_ends = loop.data.ran_dry or state.global_step >= state.max_steps
+    run_ends = loop.data.gave_no_batch or state.global_step >= state.max_steps
     cut_short = control.should_training_stop or control.should_epoch_stop or trainer.loop_options.epoch_length
     if run_ends or not cut_short:
         loop.nonfinite.require_learning(run_ends)
@@ -147,7 +147,9 @@ def conclude(trainer: LoopTrainer, loop: LoopComponents) -> TrainOutput:
     end_of_run.confirm_best(trainer, state.best_tracker)
     output = compat.conclude(trainer, loop.setup, stats.start_time, stats.counted_steps, loop.triggers.extra_logs())
     if not loop.preemption.paused:  # Otherwise the checkpoint to go on from would be deleted.
-        end_of_run.tidy(trainer, loop.run.trial, state.best_tracker, resume.how_run_ended(trainer, loop), state.locks)
+        end_of_run.finalize_folder(
+            trainer, loop.run.trial, state.best_tracker, resume.how_run_ended(trainer, loop), state.locks
+        )
     return output
 
 

@@ -17,7 +17,7 @@ from looptrainer._metrics.eval_csv import EvalCsv
 class PersistentState:
     """The collaborators that outlive a run, as `evaluate()` and `register_state()` need no run.
 
-    Outside of `train()` none of them holds the trainer, so dropping it frees its memory as soon as on stock.
+    Outside of `train()` none of them holds the trainer, so dropping it frees its memory as soon as on Trainer.
 
     Attributes:
         evaluating: An evaluation loop is running.

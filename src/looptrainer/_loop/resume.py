@@ -28,9 +28,9 @@ def state_dict(trainer: LoopTrainer, loop: LoopComponents) -> dict[str, Any]:
     """What a run needs, besides Trainer's files, to go on exactly where it is. The keys are a stored format."""
     args, scaler, state = trainer.args, trainer.accelerator.scaler, trainer._loop_state
     uploaded = args.push_to_hub and args.hub_strategy in (HubStrategy.CHECKPOINT, HubStrategy.ALL_CHECKPOINTS)
-    subclass = compat.peer_state(trainer, completions=not uploaded)
+    subclass = compat.subclass_state(trainer, completions=not uploaded)
     return {
-        "place": loop.data.place().state_dict(),
+        "place": loop.data.saved_position().state_dict(),
         "loss": loop.stats.state_dict(),
         "metrics": state.metrics.training.state(),
         "outside": loop.external_parameters.state_dict(),
@@ -49,7 +49,7 @@ def state_dict(trainer: LoopTrainer, loop: LoopComponents) -> dict[str, Any]:
         "scaler": None if scaler is None else scaler.state_dict(),
         "process": args.process_index,
         "device_generators": device_states(rng_devices(trainer)),
-        "attached_generators": attached_generators.of(trainer).own_states(),
+        "attached_generators": attached_generators.of(trainer).attribute_states(),
     }
 
 
@@ -100,7 +100,7 @@ def load(trainer: LoopTrainer, loop: LoopComponents) -> None:
     loop.stats.load_state_dict(saved["loss"])
     state.metrics.training.load(saved["metrics"])
     compat.restore_callbacks(trainer, saved["callbacks"])
-    compat.load_peer_state(trainer, saved["subclass"], saved["place"]["shape"] == loop.data.shape)
+    compat.load_subclass_state(trainer, saved["subclass"], saved["place"]["shape"] == loop.data.shape)
     if saved["scaler"] and trainer.accelerator.scaler is not None:  # Trainer does this from 4.49 only.
         trainer.accelerator.scaler.load_state_dict(saved["scaler"])
     if not compat.engine_updates(trainer) and resumed.rebuilt_optimizer is None:
@@ -135,7 +135,7 @@ def catch_up(trainer: LoopTrainer, loop: LoopComponents, evaluate: Evaluate) -> 
     if resumed.load_rng is None:
         return None
     if resumed.ended is not None and _still_ended(trainer, resumed.ended):
-        loop.data.forgo_epoch_end()
+        loop.data.skip_epoch_end()
         return f"it ended at step {resumed.ended[0]}. To go on, give it more steps or patience, or name a checkpoint"
     if saved is not None:
         # The callbacks have since seen this run begin, and perhaps evaluate.

@@ -44,7 +44,7 @@ class ResumeState:
     Attributes:
         progress, registered: The sections of looptrainer's state file.
         ended: As in the manifest.
-        in_memory: Puts back what stock's set-up makes anew, where there is no checkpoint to load it from.
+        in_memory: Puts back what Trainer's set-up makes anew, where there is no checkpoint to load it from.
         load_optimizer: Loads the state of an optimizer and a schedule that `init_state` has rebuilt.
     """
 

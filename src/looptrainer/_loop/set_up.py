@@ -42,7 +42,7 @@ from looptrainer._step.parameters import ParameterCache
 from looptrainer._step.replay import Replay
 from looptrainer._step.tracker import StepTracker
 from looptrainer._unpad.unpadder import Unpadder
-from looptrainer._utils.callbacks import has_own_callbacks
+from looptrainer._utils.callbacks import has_user_callbacks
 from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.logging import OnceLogger
 from looptrainer._utils.models import uncompiled
@@ -149,7 +149,7 @@ def take_baseline(trainer: LoopTrainer) -> Baseline:
 def _new_baseline(trainer: LoopTrainer) -> Baseline:
     baseline = Baseline.take(trainer)
     if trainer.args.load_best_model_at_end:
-        may_change = bool(trainer._loop_overrides(*PHASES)) or has_own_callbacks(trainer)
+        may_change = bool(trainer._loop_overrides(*PHASES)) or has_user_callbacks(trainer)
         local_processes = int(os.environ.get("LOCAL_WORLD_SIZE", trainer.args.world_size))
         baseline.keep_originals(uncompiled(trainer.model), may_change, local_processes)
     return baseline

@@ -63,10 +63,10 @@ class Signals:
             if number in self._previous:
                 signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
-            raise SystemExit(128 + number)  # a container's first process doesn't die of a signal
+            raise SystemExit(128 + number)  # A container's first process doesn't die of a signal.
 
     def _arrived(self, number: int, frame: FrameType | None) -> None:
-        forked = os.getpid() != self._process  # a child has inherited this handler, and has no step to finish
+        forked = os.getpid() != self._process  # A child inherits this handler, but has no step to finish.
         if forked or (number == signal.SIGINT and self.pending is not None):
             if number in self._previous:
                 self.deliver(number)
@@ -74,7 +74,7 @@ class Signals:
             self.pending = number
             self._ignore_dying_workers()
             at_once = " Press Ctrl-C again to stop at once." if number == signal.SIGINT else ""
-            with suppress(RuntimeError):  # the signal may have cut into another write
+            with suppress(RuntimeError):  # The signal may have cut into another write.
                 logger.warning(f"{signal.Signals(number).name}: finishing this step first.{at_once}")
 
     def _ignore_dying_workers(self) -> None:

@@ -57,7 +57,7 @@ class MetricAggregator:
         if reduce not in ("mean", "sum", "max"):
             raise ValueError(f"reduce must be 'mean', 'sum' or 'max', not {reduce!r}.")
         value, weight = _number(value, f"value of {name!r}"), _number(weight, f"weight of {name!r}") * self.scale
-        if reduce != "max":  # the mean of nothing is NaN, and has no weight
+        if reduce != "max":  # The mean of nothing is NaN, and has no weight.
             value = (
                 torch.where(weight != 0, value * weight, 0.0) if torch.is_tensor(weight) else weight and value * weight
             )

@@ -69,7 +69,7 @@ class EvalCsv:
         """Evaluate and add a row. Evaluations inside this one, of its several sets, add none of their own."""
         if self._open:
             return evaluate()
-        if not trainer.is_in_train:  # a run has checked at its start
+        if not trainer.is_in_train:  # A run has checked at its start.
             self.check(trainer)
         self._open = True
         try:
@@ -79,6 +79,6 @@ class EvalCsv:
         if path := _file(trainer):
             try:
                 _append(path, {**metrics, "step": trainer.state.global_step, "epoch": trainer.state.epoch or 0})
-            except (OSError, ValueError) as error:  # open in a spreadsheet, say: no reason to lose the run
+            except (OSError, ValueError) as error:  # It may be open in a spreadsheet. The run goes on.
                 logger.warning(f"This evaluation was not added to {path}: {error}")
         return metrics

@@ -51,12 +51,12 @@ class Perplexity:
             self._log_once.warn("Perplexity is left out: it needs `labels` and `logits` for each token of a batch.")
         else:
             rows = round(real_fraction * len(labels))
-            self._add(logits[:rows, -labels.shape[1] :], labels[:rows].to(logits.device))  # past any soft prompt
+            self._add(logits[:rows, -labels.shape[1] :], labels[:rows].to(logits.device))  # This skips a soft prompt.
 
     def _add(self, logits: torch.Tensor, labels: torch.Tensor) -> None:
         if compat.predicts_next_token(self._trainer):
             logits, labels = logits[:, :-1], labels[:, 1:]
-        for row, targets in zip(logits, labels, strict=True):  # by row, so that a float32 copy stays small
+        for row, targets in zip(logits, labels, strict=True):  # One row's float32 copy is small.
             loss = torch.nn.functional.cross_entropy(row.float(), targets, ignore_index=_IGNORED)
             self._tally.add("cross_entropy", loss, targets.ne(_IGNORED).sum(), "mean")
 

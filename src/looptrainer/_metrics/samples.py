@@ -96,7 +96,7 @@ class Samples:
         labelled = [] if labels is None else labels[real].ne(-100).tolist()
         start = labelled.index(True) if True in labelled else 0
         ids = ids[real].tolist()
-        start = start if start > 1 else max(len(ids) // 2, 1)  # plain text has no prompt
+        start = start if start > 1 else max(len(ids) // 2, 1)  # Plain text has no prompt.
         return ids[:start], ids[start:]
 
     def _generate(self, prompt: list[int]) -> list[int]:

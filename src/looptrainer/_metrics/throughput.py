@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Throughput:
-    """Counts, on the device, in runs that ask stock for token counts."""
+    """Counts, on the device, in runs that ask Trainer for token counts."""
 
     def __init__(self, trainer: LoopTrainer, began: float) -> None:
         self._ranks, self._began = Collectives(trainer.accelerator), began

@@ -134,7 +134,9 @@ class StateFile:
             "metrics": self._metrics.training.state(),
             "outside": loop.external_parameters.state_dict(),
             "callbacks": compat.callback_states(trainer),
-            "subclass": {name: value for name, value in compat.peer_state(trainer).items() if codec.can_encode(value)},
+            "subclass": {
+                name: value for name, value in compat.subclass_state(trainer).items() if codec.can_encode(value)
+            },
             "generators": self._rng.state(),
         }
 
@@ -176,7 +178,7 @@ class StateFile:
         self._metrics.training.load(progress["metrics"])
         loop.external_parameters.load_state_dict(progress["outside"])
         compat.restore_callbacks(trainer, progress["callbacks"])
-        compat.load_peer_state(trainer, progress["subclass"])
+        compat.load_subclass_state(trainer, progress["subclass"])
         self._rng.load(progress["generators"])
 
     def _load_pending(self, saved: dict[str, Any]) -> None:

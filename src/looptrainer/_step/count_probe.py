@@ -1,7 +1,7 @@
 """Find out whether a loss really uses the label count that it is given.
 
-Stock assumes so of every model whose `forward` has `**kwargs`. Many of them (BERT and T5 from
-transformers 5 on) drop the count and return a mean, which stock then adds up undivided.
+Trainer assumes so of every model whose `forward` has `**kwargs`. Many of them (BERT and T5 from
+transformers 5 on) drop the count and return a mean, which Trainer then adds up undivided.
 """
 
 from __future__ import annotations
@@ -58,7 +58,7 @@ def depends_on(loss_of: Callable[..., Any], model: Any, inputs: Any, device: tor
             with evaluating(model), fork_rng(device):
                 losses.append(loss_of(model, copy.copy(inputs), torch.tensor(count, device=device)).float().mean())
     except Exception:  # it may have no loss of its own, or none outside training
-        return True  # as stock assumes
+        return True  # as Trainer assumes
     if not losses[1].isfinite() or losses[0] == 0:  # a batch with no labels
         return None
     return not torch.isclose(losses[0], losses[1], rtol=1e-3, atol=0)

@@ -31,7 +31,7 @@ class ExternalParameters:
         return [p for parameters in self._outside.values() for p in parameters if p.requires_grad]
 
     def state_dict(self) -> list[torch.Tensor]:
-        """Their values, which no file of stock's has. A loss of sentence-transformers can hold a classifier."""
+        """Their values, which no file of Trainer's has. A loss of sentence-transformers can hold a classifier."""
         return [parameter.detach() for parameter in self._unregistered()]
 
     def load_state_dict(self, values: list[torch.Tensor]) -> None:

@@ -13,7 +13,7 @@ _KIND = attrgetter("device", "dtype", "layout")
 
 def _values(gradient: Any) -> torch.Tensor:
     """This process's own, dense."""
-    if type(gradient) is not torch.Tensor and hasattr(gradient, "to_local"):  # sharded, from torch 2.1
+    if type(gradient) is not torch.Tensor and hasattr(gradient, "to_local"):  # It is sharded.
         gradient = gradient.to_local()
     values: torch.Tensor = gradient._values() if gradient.is_sparse else gradient
     return values

@@ -90,7 +90,7 @@ class LossHooks:
             return weighted(stand_in, weight.in_loss(kwargs.get("num_items_in_batch")))
 
         def with_hooks(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-            # By keyword, as stock passes them.
+            # By keyword, as Trainer passes them.
             kwargs.update(zip(("return_outputs", "num_items_in_batch"), args, strict=False))
             if self._inside:
                 return self._inner_loss(partial(plain, model, inputs), weight, kwargs)
@@ -119,7 +119,7 @@ class LossHooks:
     ) -> tuple[Any, Any]:
         extra, count = "extra_losses" in self.names, kwargs.get("num_items_in_batch")
         wants_outputs = extra or kwargs.get("return_outputs", False)
-        original, backwards = copy.copy(inputs), self.backward_calls  # the loss may pop the labels
+        original, backwards = copy.copy(inputs), self.backward_calls  # The loss may pop the labels.
         if "loss_and_metrics" in self.names:
             mean, outputs = self._whole_loss(weight, model, inputs, wants_outputs)
             loss = weighted(mean, weight.in_loss(count))
@@ -206,4 +206,4 @@ class LossHooks:
                 "from outputs that have gradients, without .item(), .detach() or no_grad; or pass it to "
                 "self.backward() first. To log a value only, use record_metric()."
             )
-        return term.requires_grad_().clone()  # stock's training_step will call backward on it, to no effect
+        return term.requires_grad_().clone()  # Trainer's training_step will call backward on it, to no effect

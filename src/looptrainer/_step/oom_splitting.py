@@ -89,7 +89,7 @@ class OomSplitter:
         size = self._rows_in_piece if window is self._window else max(rows)
         gradients = [None if parameter.grad is None else parameter.grad.clone() for parameter in parameters]
         while True:
-            counters = compat.peer_state(trainer, completions=False)
+            counters = compat.subclass_state(trainer, completions=False)
             try:
                 with self._metrics.redirected() as recorded:
                     result = attempt()
@@ -104,7 +104,7 @@ class OomSplitter:
                 self._metrics.target.merge(recorded)
                 return result
             # This is outside of the handler, whose traceback holds the failed pass's tensors.
-            compat.load_peer_state(trainer, counters)
+            compat.load_subclass_state(trainer, counters)
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 parameter.grad = None if gradient is None else gradient.clone()
             gc.collect()

@@ -20,7 +20,7 @@ def listens(trainer: LoopTrainer, event: str) -> bool:
     return any(_implements(callback, event) for callback in trainer.callback_handler.callbacks)
 
 
-def has_own_callbacks(trainer: LoopTrainer) -> bool:
+def has_user_callbacks(trainer: LoopTrainer) -> bool:
     """Whether any callback is the user's, and so may do anything to the model."""
     packages = (type(each).__module__.partition(".")[0] for each in trainer.callback_handler.callbacks)
     return any(package not in ("transformers", "trl", "looptrainer") for package in packages)

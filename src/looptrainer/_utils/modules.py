@@ -35,7 +35,7 @@ class Fingerprint:
     """Tells whether nested inputs are still the same objects, with none changed in place."""
 
     def __init__(self, inputs: Any) -> None:
-        self._leaves = list(leaves(inputs))  # held, so that their ids can't be reused
+        self._leaves = list(leaves(inputs))  # They are held so that their ids can't be reused.
         self._marks = self._marks_of(self._leaves)
 
     def matches(self, inputs: Any) -> bool:

@@ -76,14 +76,14 @@ class RNGTracker:
             if self._parts[part].get(key) is generator:
                 yield name, generator
 
-    def own_states(self) -> States:
+    def attribute_states(self) -> States:
         """The states of the generators that are attributes, without the global ones."""
         kinds = ((name, generator, _KIND_OF[type(generator)]) for name, generator in self._attached())
         return {name: (kind, _KINDS[kind][0](generator)) for name, generator, kind in kinds}
 
     def states(self) -> States:
         shared = {kind: (kind, _KINDS[kind][0](generator)) for kind, generator in _GLOBAL.items()}
-        return shared | self.own_states()
+        return shared | self.attribute_states()
 
     def set(self, states: States) -> None:
         for name, (kind, state) in states.items():

@@ -31,7 +31,7 @@ def write_table(history: Iterable[Mapping[str, Any]], folder: Path) -> None:
     writer = csv.DictWriter(text := io.StringIO(), _COLUMNS, lineterminator="\n")
     writer.writeheader()
     writer.writerows(_rows(history))
-    disk.write_whole(folder / "metrics.csv", text.getvalue())
+    disk.write_atomically(folder / "metrics.csv", text.getvalue())
 
 
 def draw_curve(history: Sequence[Mapping[str, Any]], title: str, folder: Path) -> None:

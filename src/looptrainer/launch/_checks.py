@@ -32,7 +32,7 @@ PARTS = (
 )
 KEYS = (*PARTS, "adapter", "optimizer", "scheduler", "warmup", "loop_options", "trainer")
 _SEVERAL = ("eval_dataset", "callbacks")
-_FILLED = {"optimizer": ("params", "lr"), "scheduler": _schedule.FILLED}
+_FILLED = {"optimizer": ("params", "lr", "model"), "scheduler": _schedule.FILLED}
 _TRAINER_ARGUMENTS = {
     **{name: name for name in ("model", "args", "train_dataset", "eval_dataset", "data_collator")},
     **{name: name for name in ("compute_metrics", "callbacks", "loop_options", "tokenizer")},

@@ -80,7 +80,7 @@ def require_free(folder: Path) -> None:
 def write(folder: Path, config: Tree | None, record: dict[str, Any]) -> None:
     records.write(folder / RECORD, {**record, "format": FORMAT})
     if config is not None:
-        disk.write_whole(folder / CONFIG, as_yaml(config))
+        disk.write_atomically(folder / CONFIG, as_yaml(config))
 
 
 def changes(before: Tree, after: Tree, withheld: list[str]) -> list[str]:

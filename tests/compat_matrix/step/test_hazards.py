@@ -187,7 +187,7 @@ def test_an_override_of_stock_loop_is_never_skipped(name):
 def test_a_back_end_that_needs_stock_loop_is_refused_with_phases():
     trainer = Case().build(type("Mine", (LoopTrainer,), {"zero_gradients": lambda self, run: None}))
     trainer.use_apex = True
-    with pytest.raises(RuntimeError, match="Apex needs code in stock's loop"):
+    with pytest.raises(RuntimeError, match="Apex needs code in Trainer's loop"):
         trainer.train()
 
 
