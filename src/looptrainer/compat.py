@@ -154,6 +154,7 @@ from looptrainer._compat.trainer_setup import (
     TrainerSetup,
     apply_arguments,
     ensure_scheduler,
+    has_constant_schedule,
     length_known,
     load_optimizer,
     prepare,

@@ -4,7 +4,8 @@ Read it from the top: the driver, the phases that it runs, the calls that a rewr
 hooks and helpers, and last the methods of `Trainer` that are overridden to make the rest work.
 
 A *window* is the micro-batches behind one optimizer update. `loop`, in the methods below, holds the run's
-components. `_loop/components.py` lists them, each with its job and its module.
+components. `_loop/components.py` lists them with their jobs. Most are in `_step/`, `loop.data` is in `_data/`, and
+those that act between steps are in `_loop/` and `_checkpoint/`.
 """
 
 from __future__ import annotations
@@ -99,7 +100,8 @@ class LoopTrainer(Trainer):
         loop = self._loop_start(run)
         with lifecycle.training(self, loop):
             compat.fire(self, "on_train_begin")
-            for _ in lifecycle.epochs(self, loop, evaluate=partial(self.run_evaluation, run)):  # This sets run.epoch.
+            # This evaluates on start, does what was due when a resumed run was saved, and sets run.epoch.
+            for _ in lifecycle.epochs(self, loop, evaluate=partial(self.run_evaluation, run)):
                 self.run_epoch(run)
                 self.end_epoch(run)  # Nothing happens if run_epoch has called it.
                 self.log_evaluate_save(run)
@@ -163,11 +165,14 @@ class LoopTrainer(Trainer):
         Args:
             run: The run. A rewrite reads `run.dataloader`, and skips its first `run.position` batches.
         """
+        data = self._loop_parts.data
         self.begin_epoch(run)
-        while window := self._loop_parts.data.next_window():
+        while window := data.next_window():
             yield window
-            if self._loop_stops_after_step(run):
-                return
+            if not data.is_tracking:  # Then `run_epoch` is a rewrite that may do nothing but call `run_step`.
+                self.log_evaluate_save(run)
+                if self._loop_should_stop:
+                    return
 
     def run_step(self, run: Run, window: Window) -> None:
         """Make one update. Logging, evaluating and saving come after this has returned.
@@ -198,7 +203,7 @@ class LoopTrainer(Trainer):
         loop, losses = self._loop_parts, []
         loop.data.recount(window, changed_in=("compute_gradients", "optimizer_step"))
         for batch in loop.micro_batcher.split(window):  # They are as drawn, unless unpad or split_on_oom is on.
-            if not self._loop_count_micro_batches(before=batch.index):
+            if not self._loop_end_substeps(before=batch.index):  # It is False once a callback has stopped the step.
                 break
             with (
                 batch.context(),  # With unpad, the model skips padding inside this.
@@ -223,7 +228,7 @@ class LoopTrainer(Trainer):
         """
         loop = self._loop_parts
         loop.steps.check_before_update(step)
-        self._loop_count_micro_batches(before=len(step.window.batches))
+        self._loop_end_substeps(before=len(step.window.batches))
         if step.interrupted:
             self.zero_gradients(run)
             loop.steps.mark_applied()
@@ -233,17 +238,20 @@ class LoopTrainer(Trainer):
         step.grad_norm = self.clip_gradients(run)
         compat.fire(self, "on_pre_optimizer_step")
 
+        own_rate = step.learning_rate
+        step.learning_rate = self.optimizer.param_groups[0].get("lr") if own_rate is None else own_rate
         if loop.nonfinite.all_finite(step):  # All processes get the same answer.
-            with loop.batch_size_retry.around_update(), learning_rate_set(self.optimizer, step.learning_rate):
+            with loop.batch_size_retry.around_update(), learning_rate_set(self.optimizer, own_rate):
                 step.updated = self.optimizer_step(run, step.window) is not False
         finish_scaler(self)
         loop.data.commit(step.window)  # From here on, a resume starts after this window.
         compat.fire(self, "on_optimizer_step")
 
-        if step.learning_rate is None:
-            step.learning_rate = compat.learning_rate(self)
+        if own_rate is None:
+            step.learning_rate = compat.learning_rate(self)  # This is the one that Trainer would log.
         overflowed = self.accelerator.optimizer_step_was_skipped
-        if step.updated and not overflowed and not compat.steps_on_metric(self.lr_scheduler):
+        is_stepped_elsewhere = compat.steps_on_metric(self.lr_scheduler) or loop.steps.scheduler_has_moved()
+        if step.updated and not overflowed and not is_stepped_elsewhere:
             self.lr_scheduler.step()
         self.zero_gradients(run)
         loop.steps.mark_applied()
@@ -328,7 +336,8 @@ class LoopTrainer(Trainer):
             self.log_evaluate_save(run)
             loop.data.begin_epoch()
             compat.fire(self, "on_epoch_begin")
-            loop.steps.watch()
+            loop.data.before_first_window()
+            loop.steps.expect_first_step()
 
     def track_windows(self, run: Run, windows: Iterable[Window]) -> Iterator[Window]:
         """Pass windows on while keeping `run.position` right, and end on all processes together.
@@ -342,7 +351,8 @@ class LoopTrainer(Trainer):
         self.begin_epoch(run)
         for window in self._loop_parts.data.track(windows):
             yield window
-            if self._loop_stops_after_step(run):
+            self.log_evaluate_save(run)  # This is for a caller that has not done it.
+            if self._loop_should_stop:
                 return
 
     def begin_step(self, run: Run, window: Window) -> Step:
@@ -365,7 +375,10 @@ class LoopTrainer(Trainer):
         loop.counter.begin_step(window)
         loop.preemption.hold_signals()
         compat.fire(self, "on_step_begin")
+        loop.steps.accept_step_count()
         lifecycle.follow_changes(loop)  # A callback may have changed the model or the optimizer.
+        if not run.model.training:  # An evaluation leaves it so, and a rewritten phase may not call training_step.
+            run.model.train()
         loop.nonfinite.back_up_buffers()
         loop.replay.begin_step()
         loop.loss_scaler.begin_step(window)
@@ -391,8 +404,10 @@ class LoopTrainer(Trainer):
         self.state.global_step += 1
         self.state.epoch = loop.data.epochs_done
         loop.control_sync.update_declined = not step.updated
-        loop.triggers.pending = loop.batch_size_retry.can_retry = True
+        loop.triggers.pending = True
+        loop.batch_size_retry.can_retry = True
         compat.fire(self, "on_step_end")
+        loop.steps.accept_step_count()
 
     def log_evaluate_save(self, run: Run) -> None:
         """Do whichever of the three is due after the step or the epoch that has just ended, in that order.
@@ -406,13 +421,15 @@ class LoopTrainer(Trainer):
         loop.steps.check_between_steps()
         if not loop.triggers.pending:
             return
-        loop.triggers.pending = loop.batch_size_retry.can_retry = False
+        loop.triggers.pending = False
+        loop.batch_size_retry.can_retry = False  # A smaller training batch doesn't help an evaluation.
         loop.optimizers.follow_changes()
         loop.samples.write_if_due()
         loop.preemption.handle_signals()  # It also makes the processes agree on what is due.
         if not loop.preemption.paused and loop.triggers.run_due(evaluate=partial(self.run_evaluation, run)):
             loop.preemption.handle_signals()  # Time has passed, and callbacks have run.
         loop.preemption.stop_if_out_of_time()
+        loop.steps.accept_step_count()
         loop.batch_size_retry.can_retry = True
 
     def end_epoch(self, run: Run) -> None:
@@ -446,8 +463,11 @@ class LoopTrainer(Trainer):
             lifecycle.clean_up(self)
         return loop.output
 
-    def _loop_count_micro_batches(self, before: int) -> bool:
-        """Count the step's micro-batches up to this index, once each. Returns whether that one is still to be run."""
+    def _loop_end_substeps(self, before: int) -> bool:
+        """Count tokens and fire `on_substep_end` for the micro-batches before this one, once each in a step.
+
+        Returns whether this one may be run. After an interruption a replay may only run those that were run before.
+        """
         counter, step = self._loop_parts.counter, self._loop_parts.steps.current
         if step is None:
             return True
@@ -460,9 +480,8 @@ class LoopTrainer(Trainer):
                     counter.begin_micro_batch()
         return not step.interrupted or before < counter.finished
 
-    def _loop_stops_after_step(self, run: Run) -> bool:
-        """Makes up for a rewritten `run_epoch` that only calls `run_step` for each window."""
-        self.log_evaluate_save(run)
+    @property
+    def _loop_should_stop(self) -> bool:
         return bool(self.control.should_epoch_stop or self.control.should_training_stop)
 
     # Losses to override
@@ -506,8 +525,6 @@ class LoopTrainer(Trainer):
         loop, losses = self._loop_parts, []
         if compat.shards_sequences(self):
             raise RuntimeError("window_loss() can't be used with context or sequence parallelism.")
-        if loop.steps.current is not None and not run.model.training:
-            run.model.train()  # training_step would do so after an evaluation, and this step may never call it.
         loop.data.recount(window)
         for batch in loop.micro_batcher.split(window):
             with (

@@ -50,6 +50,7 @@ SAVED = {
     "bom.jsonl": LINES.encode("utf-8-sig"),
     "utf16.tsv": table(delimiter="\t").encode("utf-16"),
     "utf16-without-a-mark.jsonl": LINES.encode("utf-16-le"),
+    "utf32.csv": table().encode("utf-32"),
     "windows.csv": table().encode("cp1252"),
     "windows.jsonl": LINES.encode("cp1252"),
     "crlf.csv": table().replace("\n", "\r\n"),

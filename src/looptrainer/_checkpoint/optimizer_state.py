@@ -26,6 +26,21 @@ def _sizes(trainer: LoopTrainer) -> list[int]:
     return [len(group["params"]) for group in trainer.optimizer.param_groups]
 
 
+def _require_own_schedule(trainer: LoopTrainer) -> None:
+    """A schedule that is left on the old optimizer would be logged, and would set no rate."""
+    scheduled = getattr(trainer.lr_scheduler, "optimizer", trainer.optimizer).param_groups[0]
+    if any(group is scheduled for group in trainer.optimizer.param_groups):
+        return
+    if not compat.has_constant_schedule(trainer):
+        raise RuntimeError(
+            "self.optimizer was replaced, but self.lr_scheduler still belongs to the old one. Replace it too, or set "
+            "it to None for a constant rate. For the schedule of your arguments, set it to None and then call "
+            "self.create_scheduler(run.plan.max_steps)."
+        )
+    trainer.lr_scheduler = None
+    compat.ensure_scheduler(trainer)
+
+
 class OptimizerTracker:
     """Compares the optimizer and the schedule with those that Trainer's set-up made.
 
@@ -47,6 +62,7 @@ class OptimizerTracker:
         if trainer.optimizer is not self._current:
             compat.adopt_optimizer(trainer, self._current)
             self._current = trainer.optimizer
+            _require_own_schedule(trainer)
 
     def _trained(self) -> dict[str, bool]:
         return {name: p.requires_grad for name, p in uncompiled(self._trainer.model).named_parameters()}

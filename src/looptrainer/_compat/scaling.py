@@ -103,7 +103,7 @@ def count_delivered(
     mean_will_do = trainer.args.gradient_accumulation_steps == 1 and window_length == 1 and rank_factor(trainer) == 1
     if FEATURES.item_count_reaches_loss or mean_will_do or not model_gets_count(trainer, num_items):
         return nullcontext()
-    report("stock does not give the model the window's label count on this release")
+    report("Trainer does not give the model the window's label count on this release")
     compute_loss = trainer.compute_loss
 
     def with_count(*args: Any, **kwargs: Any) -> Any:
@@ -183,7 +183,7 @@ def mean_loss(trainer: LoopTrainer, model: Any, inputs: Any) -> Any:
 def short_window_fault(has_length: bool) -> str | None:
     """What Trainer would do wrong with a short last window, apart from its weight."""
     if has_length and not FEATURES.updates_rounded_up:
-        return "stock leaves an epoch's short last window out of its count of updates"
+        return "Trainer leaves an epoch's short last window out of its count of updates"
     if not has_length and not FEATURES.stream_tail_applied:
-        return "stock lets the short last window of a stream leak into the next update"
+        return "Trainer lets the short last window of a stream leak into the next update"
     return None

@@ -57,7 +57,8 @@ def _in_order(method: str, count: int) -> tuple[str, ...]:
 
 
 def _by_name(method: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Arguments:
-    return {**dict(zip(_in_order(method, len(args) + len(kwargs)), args, strict=False)), **kwargs}
+    count = len(args) + sum(name in _PARAMETERS[method] and name not in _CHANGING[method] for name in kwargs)
+    return {**dict(zip(_in_order(method, count), args, strict=False)), **kwargs}
 
 
 def _default(trainer: LoopTrainer, name: str) -> Any:
@@ -81,16 +82,29 @@ def lacking(trainer: LoopTrainer, method: str) -> frozenset[str]:
 def accept_other_signatures(cls: type, base: type) -> None:
     """Wrap those methods of `cls`, a new subclass of `base` (LoopTrainer), that Trainer's calls would not fit."""
     for method in _INSTALLED:
-        override = inspect.getattr_static(cls, method)
-        is_new = inspect.isfunction(override) and not hasattr(override, "_loop_lacks")
-        if is_new and override is not getattr(base, method) and (wrapper := _fitted(cls, method, override)):
+        owners = [each for each in cls.__mro__[: cls.__mro__.index(base)] if method in vars(each)]
+        overrides = [vars(owner)[method] for owner in owners]
+        # An override that takes `*args` hands its arguments on, so the call must fit the next one.
+        strict = next((each for each in overrides if not _takes_anything(method, each)), None)
+        is_new = inspect.isfunction(strict) and not any(
+            hasattr(each, "_loop_lacks") for each in overrides[: overrides.index(strict) + 1]
+        )
+        if is_new and inspect.isfunction(overrides[0]) and (wrapper := _fitted(cls, method, overrides[0], strict)):
             setattr(cls, method, wrapper)
 
 
-def _fitted(cls: Any, method: str, override: Callable[..., Any]) -> Callable[..., Any] | None:
-    parameters = list(inspect.signature(override).parameters.values())[1:]
-    if any(each.kind is Parameter.VAR_POSITIONAL for each in parameters):
-        return None
+def _takes_anything(method: str, override: Any) -> bool:
+    if not inspect.isfunction(override):
+        return False
+    parameters = list(inspect.signature(override).parameters.values())
+    lacks_grad_norm = method == "_maybe_log_save_evaluate" and [each.name for each in parameters[2:3]] == ["model"]
+    return any(each.kind is Parameter.VAR_POSITIONAL for each in parameters) and not lacks_grad_norm
+
+
+def _fitted(cls: Any, method: str, override: Callable[..., Any], strict: Any) -> Callable[..., Any] | None:
+    """A wrapper of `override` whose calls fit the signature of `strict`, or `None` if Trainer's do as they are."""
+    signature = inspect.signature(strict)
+    parameters = list(signature.parameters.values())[1:]
     positional = [each for each in parameters if each.kind in _POSITIONAL]
     # Trainer gives `compute_loss` its options by keyword, so there a parameter's place says nothing.
     in_order = _in_order(method, 2 if method == "compute_loss" else len(positional))
@@ -108,6 +122,9 @@ def _fitted(cls: Any, method: str, override: Callable[..., Any]) -> Callable[...
 
     @functools.wraps(override)
     def fitted(self: Any, *args: Any, **kwargs: Any) -> Any:
+        call = getattr(super(cls, self), method) if inherited else functools.partial(override, self)
+        if _binds(signature, args, kwargs) and (method != "_maybe_log_save_evaluate" or len(args) <= len(in_order)):
+            return call(*args, **kwargs)  # The subclass calls its own method in its own way.
         given = {**{name: _default(self, name) for name in requires}, **_by_name(method, args, kwargs)}
         held_back = {name: given.pop(name) for name in lacks if name in given}
         leading = []
@@ -115,7 +132,6 @@ def _fitted(cls: Any, method: str, override: Callable[..., Any]) -> Callable[...
             if name not in given:
                 break
             leading.append(given.pop(name))
-        call = getattr(super(cls, self), method) if inherited else functools.partial(override, self)
         with patch_attr(self, f"_loop_withheld_from_{method}", withheld(self, method) | held_back):
             result = call(*leading, **given)
         if method == "compute_loss" and held_back:  # Without the count it can only have returned a mean.
@@ -137,7 +153,7 @@ def named_arguments(trainer: LoopTrainer, method: str, args: tuple[Any, ...], kw
 def call_trainer(trainer: LoopTrainer, method: str, args: tuple[Any, ...], kwargs: Arguments) -> Any:
     """Call Trainer's own method with arguments in any release's form."""
     function = getattr(Trainer, method)
-    if withheld(trainer, method) or not _binds(method, args, kwargs):
+    if withheld(trainer, method) or not _binds(_INSTALLED[method], args, kwargs):
         given, installed = named_arguments(trainer, method, args, kwargs), _INSTALLED[method].parameters
         required = (name for name in _CHANGING[method] & installed.keys() if installed[name].default is Parameter.empty)
         given = {name: _default(trainer, name) for name in required} | given
@@ -146,9 +162,9 @@ def call_trainer(trainer: LoopTrainer, method: str, args: tuple[Any, ...], kwarg
     return function(trainer, *args, **kwargs)
 
 
-def _binds(method: str, args: tuple[Any, ...], kwargs: Arguments) -> bool:
+def _binds(signature: inspect.Signature, args: tuple[Any, ...], kwargs: Arguments) -> bool:
     with suppress(TypeError):
-        _INSTALLED[method].bind(None, *args, **kwargs)
+        signature.bind(None, *args, **kwargs)
         return True
     return False
 

@@ -74,7 +74,7 @@ def gradient_sync(trainer: LoopTrainer, model: Any, last: bool) -> AbstractConte
 def sync_fault(trainer: LoopTrainer) -> str | None:
     """Unneeded from 4.46.3."""
     inverted = since("4.46.2") and not since("4.46.3") and trainer.accelerator.num_processes > 1
-    return "stock never exchanges the gradient of a window's last micro-batch on this release" if inverted else None
+    return "Trainer never exchanges the gradient of a window's last micro-batch on this release" if inverted else None
 
 
 def _is_sharded(trainer: LoopTrainer) -> bool:

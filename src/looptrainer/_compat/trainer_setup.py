@@ -85,6 +85,12 @@ def ensure_scheduler(trainer: LoopTrainer) -> None:
         trainer._created_lr_scheduler = True  # The next run then starts from `None` again.
 
 
+def has_constant_schedule(trainer: LoopTrainer) -> bool:
+    """Whether the scheduler is one that Trainer or the loop has made, and that never changes the rate."""
+    is_trainers = trainer._created_lr_scheduler and trainer.args.lr_scheduler_type == "constant"
+    return isinstance(trainer.lr_scheduler, _NoSchedule) or bool(is_trainers)
+
+
 def reason_for_trainer_loop(trainer: LoopTrainer) -> str | None:
     """Why our loop would skip something that this trainer needs, if it would."""
     for name in ("_run_epoch", "_finalize_training") if FEATURES.phased_loop else ():

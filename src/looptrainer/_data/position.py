@@ -51,6 +51,7 @@ _STORED_AS = {
     "drawn": "drawn",
     "skipped_rows": "skipped_rows",
     "epoch_rng": "epoch_rng",
+    "first_batch": "first_batch",
 }
 
 
@@ -70,6 +71,7 @@ class DataPosition:
         data_resized: The data has had another length, so the planned epochs may not hold the planned steps.
         reader: The `ResumableLoader`'s state. Without one, `drawn` micro-batches and `skipped_rows` rows are skipped.
         epoch_rng: For a rewritten `windows`, the generators from before its first window. They seed its shuffle.
+        first_batch: For that too, a checksum of the epoch's first batch, to notice a resume that starts there again.
     """
 
     epoch: int
@@ -86,6 +88,7 @@ class DataPosition:
     drawn: int = 0
     skipped_rows: int = 0
     epoch_rng: dict[str, Any] | None = None
+    first_batch: int | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return {key: getattr(self, name) for name, key in _STORED_AS.items()}

@@ -5,12 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
 
 from transformers.trainer_utils import has_length
 
 from looptrainer import compat
+from looptrainer._data.pass_record import BatchChecksum
 from looptrainer._data.position import DataPosition, PositionMapper, shortest
 from looptrainer._data.resumable_loader import ResumableLoader
 from looptrainer._utils.distributed import Collectives
@@ -22,9 +23,16 @@ if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
 
 
+class _Drawn(NamedTuple):
+    """Where a window ends in its epoch, and the label count that the loop gave it."""
+
+    end: int
+    num_items: object
+
+
 def _require_window(window: object, rule: str) -> None:
-    if not isinstance(window, Window) or not window.batches:
-        raise TypeError(f"{rule} Window objects with at least one batch, not {window!r:.80}.")
+    if not isinstance(window, Window) or not isinstance(window.batches, (list, tuple)) or not window.batches:
+        raise TypeError(f"{rule} Window objects with a list of at least one batch, not {window!r:.80}.")
 
 
 class WindowIterator:
@@ -34,7 +42,9 @@ class WindowIterator:
         in_epoch: An epoch has begun and not ended.
         restore_rng: Sets the generators to the checkpoint's states. It is called once, after the epoch's start has
             drawn its seeds.
-        checks_source: A step's window must have come through this object. A session turns this off.
+        is_tracking: `track` is handing out this epoch's windows.
+        needs_tracking: The next step's window must have come through this object. That is checked for the run's first
+            step, and not at all in a session.
     """
 
     def __init__(
@@ -49,8 +59,8 @@ class WindowIterator:
         self._replaced_before = False
         self._run_finished = False
         self._last_count: object = None
-        self._last_tracked: Window | None = None
-        self._has_source = False
+        self._being_tracked: WeakSet[Window] = WeakSet()  # `track` may be applied twice, and counts each once.
+        self._has_source = self._has_begun = False
 
         # These describe the current epoch. `DataPosition` says what `over` and `closed` mean.
         self._epoch: int | None = None
@@ -59,12 +69,15 @@ class WindowIterator:
         self._over = self._closed = False
         self._default_windows = False  # The default `windows` is in use, and moves `run.position` on.
         self._is_empty = False
+        self._first_batch: int | None = None
+        self._first_batch_is_unconfirmed = False
         self._epoch_rng: dict[str, Any] | None = None
-        self._window_ends: WeakKeyDictionary[Window, int] = WeakKeyDictionary()  # An override may draw windows ahead.
+        self._drawn: WeakKeyDictionary[Window, _Drawn] = WeakKeyDictionary()  # An override may draw windows ahead.
 
         self.in_epoch = False
         self.restore_rng: Callable[[], None] | None = None
-        self.checks_source = True
+        self.is_tracking = False
+        self.needs_tracking = True
 
     @property
     def epochs_done(self) -> float:
@@ -106,6 +119,7 @@ class WindowIterator:
             extra_steps=mapper.extra_steps,
             planned_length=mapper.planned_length,
             data_resized=mapper.data_resized,
+            first_batch=None if self._default_windows else self._first_batch,
             epoch_rng=None if self._default_windows else self._epoch_rng,
         )
         if (waiting := self._resumed) is not None:
@@ -127,13 +141,14 @@ class WindowIterator:
     def begin(self) -> None:
         """Load the position. It is called after `init_state`, which may have changed it."""
         run, saved = self._run, self._mapper.start
-        skips = not self._trainer.args.ignore_data_skip
+        skips, self._has_begun = not self._trainer.args.ignore_data_skip, True
         self._committed = run.position
         if saved is not None and self.start() == (run.epoch, run.position):
             self._replaced_before = saved.replaced
             if run.position:
                 self._over, self._closed = saved.over, saved.closed
                 self._length, self._epoch_rng = saved.length or self._length, saved.epoch_rng
+                self._first_batch = saved.first_batch
             self._resumed = saved if skips else None
             if skips and saved.reader is not None and not saved.replaced:
                 self._loader.load(saved.reader)
@@ -148,13 +163,13 @@ class WindowIterator:
     def commit(self, window: Window | None = None) -> None:
         """Mark the windows up to this one, or else all that were fetched, as trained on or dropped for good."""
         position = self._run.position
-        end = self._window_ends.get(window, position) if window else position
+        end = self._drawn[window].end if window is not None and window in self._drawn else position
         self._committed = min(max(self._committed, end), position)
         self._loader.commit(ahead=position - self._committed)
 
     def close(self) -> None:
         """Drop the iterator, so that the dataloader's workers can exit."""
-        self._batches = self.restore_rng = self._last_tracked = None
+        self._batches = self.restore_rng = None
 
     # Epochs
 
@@ -181,12 +196,16 @@ class WindowIterator:
 
     def begin_epoch(self) -> None:
         run = self._run
+        if not self._has_begun:
+            raise RuntimeError(
+                "No epoch can begin before training has. To see a batch, use next(iter(run.dataloader))."
+            )
         resuming = self._epoch is None and run.position > 0
         self._epoch = run.epoch
         self.in_epoch = True
         self._is_empty = run.position == 0
         self._default_windows = self._closed = False
-        self._window_ends.clear()
+        self._drawn.clear()
         self._over = self._over and resuming
         self._committed = run.position
         if not self._endless:
@@ -236,8 +255,10 @@ class WindowIterator:
         if len(window.batches) < size and (fault := compat.short_window_fault(has_length(run.dataloader))):
             self._log_once.corrected(fault)
         run.position += len(window.batches)
-        self._window_ends[window] = run.position
-        self._last_count, self._has_source = window.num_items, True
+        self._drawn[window] = _Drawn(run.position, window.num_items)
+        self._last_count = window.num_items
+        # An override of `windows` may end sooner on one process, and only `track` can end it for the others too.
+        self._has_source = self._ranks.count == 1 or not self._trainer._loop_overrides("windows")
         return window
 
     def _follow_dataloader(self) -> None:
@@ -297,45 +318,73 @@ class WindowIterator:
             next(itertools.islice(batches, read, read), None)
         return batches
 
-    def track(self, windows: Iterable[Window]) -> Iterator[Window]:
-        """Yield an epoch's windows, and count them. If an override's end early on one process, they end for all."""
-        may_differ = bool(self._trainer._loop_overrides("run_epoch", "windows"))
-        if may_differ:
-            self._start_from_epoch_rng()
-        for window in () if self._over or self._run_finished else windows:
-            _require_window(window, "windows() must yield")
-            if may_differ and self._ranks.any(False):
-                return
-            if not self._default_windows and window is not self._last_tracked:
-                self._run.position += len(window.batches)
-                self._resumed = None
-            self._last_tracked = window
-            self._has_source = True
-            self._is_empty = False
-            self._restore_rng_once()  # Inside an epoch, the saved state dates from after the sampler drew its seed.
-            yield window
-            self._last_tracked = None
-        if may_differ:
-            self._ranks.any(True)
-
-    def _start_from_epoch_rng(self) -> None:
+    def before_first_window(self) -> None:
         """A rewritten `windows` opens the dataloader itself, and on a resume must get the same order from it."""
+        if not self._trainer._loop_overrides("run_epoch", "windows"):
+            return
         device = self._trainer.args.device
         if self._run.position == 0:
-            self._epoch_rng = RNGState(device).state_dict()
+            self._epoch_rng, self._first_batch = RNGState(device).state_dict(), None
         elif self._epoch_rng is not None and self.restore_rng is not None:
             RNGState.from_state_dict(self._epoch_rng, device).restore()
+
+    def track(self, windows: Iterable[Window]) -> Iterator[Window]:
+        """Yield an epoch's windows, and count them. If they run out on one process, they end there for all."""
+        may_differ = bool(self._trainer._loop_overrides("run_epoch", "windows"))
+        self.is_tracking, position = True, self._run.position
+        try:
+            for window in () if self._over or self._run_finished else windows:
+                _require_window(window, "windows() must yield")
+                if may_differ and self._some_process_has_run_out(has_run_out=False):
+                    return
+                if not self._default_windows and window not in self._being_tracked:
+                    self._count_own(window, position)
+                position, self._has_source, self._is_empty = self._run.position, True, False
+                self._restore_rng_once()  # Inside an epoch, the saved state dates from after the sampler drew its seed.
+                yield window
+                self._being_tracked.discard(window)
+            if may_differ:
+                self._some_process_has_run_out(has_run_out=True)
+        finally:
+            self.is_tracking = False
+
+    def _some_process_has_run_out(self, has_run_out: bool) -> bool:
+        return self._ranks.any(has_run_out)
+
+    def _count_own(self, window: Window, position: int) -> None:
+        """Move the position on for a window that an override has made. It was at `position` after the last one."""
+        run, name = self._run, type(self._trainer).__name__
+        if run.position != position:
+            raise RuntimeError(f"{name} changes run.position while it yields windows. Drop that: the loop keeps it.")
+        is_resuming = self._resumed is not None
+        if position == 0 or is_resuming or self._first_batch_is_unconfirmed:
+            digest = BatchChecksum(window.batches[0]).digest()
+            if is_resuming and digest is not None and digest == self._first_batch:
+                raise RuntimeError(
+                    f"{name} resumes its epoch with the epoch's first batch, so it would train on those rows twice. "
+                    "Skip the batches that are done: itertools.islice(run.dataloader, run.position, None)."
+                )
+            if position == 0:
+                self._first_batch = digest
+            elif digest == self._first_batch:  # Data that repeats itself can't show whether it was skipped.
+                self._first_batch = None
+            self._first_batch_is_unconfirmed = position == 0
+        run.position += len(window.batches)
+        self._resumed = None
+        self._drawn[window] = _Drawn(run.position, None)
+        self._being_tracked.add(window)
 
     def check_source(self, window: Window) -> None:
         """Check a step's window. The run's first must have come from `next_window` or `track`."""
         _require_window(window, "run_step() must be given")
-        if self.checks_source and not self._has_source:
+        if self.needs_tracking and not self._has_source:
             raise RuntimeError(
                 f"{type(self._trainer).__name__}.run_epoch makes a step with a window that the loop has not seen pass, "
-                "so it could neither stop on time nor resume in the right place. Write: "
-                "for window in self.track_windows(run, your_windows)."
+                "so it could neither stop on time nor resume in the right place. Write `for window in "
+                "self.track_windows(run, your_windows)`, and take them from it one at a time, not as a list."
             )
-        self.checks_source = self._is_empty = False
+        self.needs_tracking = False
+        self._is_empty = False
         self._restore_rng_once()
 
     def recount(self, window: Window, changed_in: Sequence[str] = ()) -> None:
@@ -343,7 +392,10 @@ class WindowIterator:
         # This goes by the class and not by the data, because counting may involve every process.
         if changed_in and not self._trainer._loop_overrides(*changed_in):
             return
-        if window.num_items is None or window.num_items is self._last_count:
+        if window in self._drawn and self._default_windows and self._trainer._loop_overrides("get_batch_samples"):
+            return  # That override has counted it, or has decided not to.
+        ours = (self._last_count, *(drawn.num_items for drawn in self._drawn.values()))
+        if window.num_items is None or any(window.num_items is count for count in ours):
             compat.recount(self._trainer, window)
             self._last_count = window.num_items
 

@@ -1,4 +1,4 @@
-"""Stock's `evaluation_loop` with the subclass's losses, its recorded metrics and our options."""
+"""Trainer's `evaluation_loop` with the subclass's losses, its recorded metrics and our options."""
 
 from __future__ import annotations
 

@@ -84,7 +84,7 @@ def epochs(trainer: LoopTrainer, loop: LoopComponents, evaluate: Evaluate) -> It
     """Do what comes before the first epoch. Then set `run.epoch` to each epoch that is left, and yield it."""
     run = loop.run
     loop.counter.allow_interruptions()
-    if loop.resumed.in_memory is None:
+    if not loop.resumed.is_after_oom:
         loop.triggers.evaluate_on_start(evaluate)
     loop.data.begin()  # This comes no sooner, as an evaluation may draw from the collator's own generator.
     finished = resume.catch_up(trainer, loop, evaluate)
@@ -133,6 +133,7 @@ def check_epoch(trainer: LoopTrainer, loop: LoopComponents) -> None:
 def finish_saving(loop: LoopComponents) -> None:
     """Before `finalize`, which may read the last checkpoint. Weights that are not finite raise here."""
     loop.batch_size_retry.can_retry = False
+    loop.steps.check_end_of_run()
     loop.checkpoints.finish()
     if loop.nonfinite.mode != "stock":
         loop.checkpoints.require_finite_weights()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from transformers.trainer_utils import HubStrategy
 
 from looptrainer import compat
+from looptrainer._loop.subclass_checks import CALLS, PHASES
 from looptrainer._step.loss_hooks import HOOKS
 
 if TYPE_CHECKING:
@@ -32,6 +33,11 @@ def check_options(trainer: LoopTrainer) -> None:
 
 def check_overrides(trainer: LoopTrainer) -> None:
     """Before the set-up, and again after `init_state`, which may assign a phase or a hook."""
+    for name in (*PHASES, *CALLS):
+        if not callable(getattr(trainer, name)):
+            raise TypeError(
+                f"{type(trainer).__name__} has an attribute {name}, which hides a part of the loop. Rename it."
+            )
     if compat.engine_updates(trainer):
         cause = "DeepSpeed, which keeps the gradients to itself and clips and updates inside the backward pass"
         _refuse(trainer, _IN_THE_STEP, cause)

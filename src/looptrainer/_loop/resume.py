@@ -88,7 +88,7 @@ def keep_in_memory(trainer: LoopTrainer, loop: LoopComponents) -> ResumeState:
 def load(trainer: LoopTrainer, loop: LoopComponents) -> None:
     """The arguments of this run win over those that were stored."""
     resumed, saved, state = loop.resumed, loop.resumed.progress, trainer._loop_state
-    if resumed.load_rng is None:
+    if not resumed.is_resuming:
         return
     compat.apply_arguments(trainer)
     compat.admit_new_callbacks(trainer)

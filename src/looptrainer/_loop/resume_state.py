@@ -75,6 +75,14 @@ class ResumeState:
         return cls(step, progress, registered or {}, ended, load_rng, load_optimizer=load_optimizer)
 
     @property
+    def is_resuming(self) -> bool:
+        return self.load_rng is not None
+
+    @property
+    def is_after_oom(self) -> bool:
+        return self.in_memory is not None
+
+    @property
     def rebuilt_optimizer(self) -> Any:
         """Its layout, if the saved run had an optimizer or a schedule that the set-up doesn't make."""
         return self.progress["optimizer"] if self.progress else None

@@ -19,6 +19,13 @@ PHASES = {
     "run_evaluation": ("run",),
     "finalize": ("run",),
 }
+CALLS = {
+    **dict.fromkeys(("begin_epoch", "log_evaluate_save", "end_epoch", "end_training"), ("run",)),
+    "track_windows": ("run", "windows"),
+    "begin_step": ("run", "window"),
+    "apply_gradients": ("run", "step"),
+    "end_step": ("run", "step"),
+}
 LOSS_HOOKS = {"loss_and_metrics": ("model", "inputs"), "extra_losses": ("inputs", "outputs")}
 
 
@@ -31,7 +38,7 @@ def check_subclass(cls: type, base: type) -> None:
                 f"{cls.__name__} puts {ours.__name__} before {later.__name__}, which would hide parts of "
                 f"{later.__name__} from the loop. Write: class {cls.__name__}({later.__name__}, {ours.__name__})"
             )
-    for name, parameters in (PHASES | LOSS_HOOKS).items():
+    for name, parameters in (PHASES | CALLS | LOSS_HOOKS).items():
         if fault := _signature_fault(cls, name, parameters):
             raise TypeError(
                 f"{cls.__name__}.{name} overrides a part of the loop, but {fault}. "
@@ -45,7 +52,7 @@ def _signature_fault(cls: type, name: str, parameters: tuple[str, ...]) -> str |
         return "is not a method"
     if inspect.iscoroutinefunction(method) or inspect.isasyncgenfunction(method):
         return "is async"
-    if inspect.isgeneratorfunction(method) and name != "windows":
+    if inspect.isgeneratorfunction(method) and name not in ("windows", "track_windows"):
         return "is a generator, whose body would never run"
     signature = inspect.signature(method)
     bound = isinstance(inspect.getattr_static(cls, name), (staticmethod, classmethod))

@@ -62,7 +62,7 @@ class Triggers:
             self._checkpoints.reserve_buffers()
         due = self._due
         if due or compat.reports_when_idle(self._trainer):
-            self._run_routine(evaluate)
+            self._log_evaluate_save(evaluate)
         return due
 
     def evaluate_on_start(self, evaluate: Evaluate) -> None:
@@ -73,7 +73,7 @@ class Triggers:
         """Ahead of an evaluation that is due, which stays due: in this run, or in the one that resumes it."""
         self._put_off_evaluation()
         try:
-            self._run_routine(evaluate=None)
+            self._log_evaluate_save(evaluate=None)
             self._checkpoints.finish()
         finally:
             vars(self._trainer.control).update(self._put_off)
@@ -96,21 +96,22 @@ class Triggers:
         vars(trainer.control).update(flags)
         trainer.control.should_evaluate &= trainer.eval_dataset is not None
         if self._due:
-            self._run_routine(evaluate)
+            self._log_evaluate_save(evaluate)
 
     def extra_logs(self) -> Metrics:
         """What the loop adds to each training entry, and to the run's totals."""
         skipped = {"skipped_updates": self._nonfinite.skipped} if self._nonfinite.skipped else {}
         return {**skipped, **self._stats.throughput.figures()}
 
-    def _run_routine(self, evaluate: Evaluate | None) -> None:
+    def _log_evaluate_save(self, evaluate: Evaluate | None) -> None:
         trainer, stats, checkpoints = self._trainer, self._stats, self._checkpoints
         saves_at_evaluation: int | None = None
 
         def is_due() -> bool:
             """A call of `evaluate` from a log, from a save or from their callbacks is not the one that is due."""
-            goes_on = saves_at_evaluation == checkpoints.saves_begun
-            return evaluate is not None and not self._logging and (trainer.control.should_evaluate or goes_on)
+            # An override of `_evaluate` may evaluate several times. Those calls are over once the save has begun.
+            is_further_call = saves_at_evaluation == checkpoints.saves_begun
+            return evaluate is not None and not self._logging and (trainer.control.should_evaluate or is_further_call)
 
         def due_evaluation(*args: Any, **kwargs: Any) -> Metrics:
             nonlocal saves_at_evaluation

@@ -52,7 +52,8 @@ class Accumulator:
         loop.external_parameters.follow_changes()
         loop.nonfinite.mode = "raise"
         loop.triggers.only_logs = True
-        loop.preemption.enabled = loop.data.checks_source = False
+        loop.preemption.enabled = False
+        loop.data.needs_tracking = False
         loop.micro_batcher.reweigh = self._weighted_by_labels
         if loop.micro_batcher.unpadder:
             loop.micro_batcher.unpadder.by_label = True
@@ -145,7 +146,7 @@ class Accumulator:
         loop.steps.next_learning_rate = learning_rate
         with self._loss_replaced(pending.loss_fn if pending.has_one_loss else _unknown_loss):
             if self.defers:
-                loop.steps.watch()
+                loop.steps.expect_first_step()
                 trainer.run_step(run, window)
             else:
                 self._apply_pending(window)

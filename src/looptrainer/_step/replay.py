@@ -81,6 +81,7 @@ class Replay:
         self._seen[id(batch.source)] += 1  # One object may stand in a window twice.
         record = self._records.setdefault((id(batch.source), self._seen[id(batch.source)]), _Record(batch.source))
         if self._earlier:
+            # With unpad, the whole window may be regrouped into more pieces than its calls were.
             record.draws.setdefault(True, self._earlier[batch.position % len(self._earlier)])
         return record
 

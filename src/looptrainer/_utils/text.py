@@ -17,18 +17,25 @@ from looptrainer._utils.logging import OnceLogger
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252"]
 _PACKED = {b"PK\x03\x04": "a ZIP or Excel file", b"\x1f\x8b": "a gzip file", b"\xd0\xcf\x11\xe0": "an Excel file"}
 # Any bytes can be read as Windows-1252. These are what another alphabet, or a row in UTF-8, looks like then.
-_NOT_WESTERN = re.compile(rb"[\xc0-\xff]{4}|[\xc2\xc3][\x80-\xbf]|\xe2[\x80-\xbf]{2}|([\xc2-\xf4][\x80-\xbf]{1,3}){2}")
+_NOT_WESTERN = re.compile(
+    rb"[\xc0-\xff]{4}|[\xc2-\xc5][\x80-\xbf]|[\xe2\xf0][\x80-\xbf]{2}|([\xc2-\xf4][\x80-\xbf]{1,3}){2}"
+)
 
 
 def _lines(path: Path) -> Iterator[bytes]:
+    """A long line comes in pieces, each with one character's worth of the next so that none is cut off."""
     with path.open("rb") as file:
-        yield from iter(partial(file.readline, 2**20), b"")
+        for line in iter(partial(file.readline, 2**20), b""):
+            yield line if line.endswith(b"\n") else line + file.peek(4)[:4]
 
 
 def _detect(path: Path) -> str:
-    """Guess the encoding from the first line that is not plain ASCII, so that memory doesn't grow with the file."""
-    sample = next((line for line in _lines(path) if not line.isascii() or 0 in line), b"")
-    found = chardet.detect(sample, max_bytes=2**20, include_encodings=_ENCODINGS, compat_names=False)
+    """From a sample, so that memory doesn't grow with the file: the first line that is not plain ASCII."""
+    with path.open("rb") as file:
+        head = file.read(2**12)
+    # UTF-16 and UTF-32 have zero bytes, and can't be cut into lines before they are known.
+    sample = head if 0 in head else next((line for line in _lines(path) if not line.isascii()), b"")
+    found = chardet.detect(sample, max_bytes=2**21, include_encodings=_ENCODINGS, compat_names=False)
     return found["encoding"] or "utf-8"
 
 
@@ -39,12 +46,14 @@ def _require_text(path: Path) -> None:
 
 
 def _require_western(path: Path) -> None:
-    for number, line in enumerate(_lines(path), 1):
+    number = 1
+    for line in _lines(path):
         if _NOT_WESTERN.search(line):
             raise UsageError(
                 f"{path}, line {number}: this has a broken character, as the file is neither all UTF-8 nor all "
                 "Windows-1252. Save it as UTF-8, or name its encoding."
             )
+        number += line.endswith(b"\n")
 
 
 @contextmanager

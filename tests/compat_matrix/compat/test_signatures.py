@@ -139,3 +139,36 @@ def test_another_library_s_class_is_left_as_it_is():
     before = dict(vars(theirs))
     with_loop(theirs)
     assert dict(vars(theirs)) == before
+
+
+def test_an_override_that_hands_everything_on_may_stand_before_an_old_one():
+    class Own(old_overrides(Trainer), LoopTrainer):
+        def log(self, *args, **kwargs):
+            super().log(*args, **kwargs)
+
+        def training_step(self, *args, **kwargs):
+            return super().training_step(*args, **kwargs)
+
+    assert observe(CASE, Own).observed["log"] == observe(CASE, LoopTrainer).observed["log"]
+
+
+def test_an_old_routine_may_take_further_arguments():
+    class ByKeyword(LoopTrainer):
+        def _maybe_log_save_evaluate(self, tr_loss, model, trial, epoch, ignore_keys_for_eval, **kwargs):
+            super()._maybe_log_save_evaluate(tr_loss, model, trial, epoch, ignore_keys_for_eval, **kwargs)
+
+    class ByPosition(LoopTrainer):
+        def _maybe_log_save_evaluate(self, tr_loss, model, trial, epoch, ignore_keys_for_eval, *args):
+            assert model is self.model
+            super()._maybe_log_save_evaluate(tr_loss, model, trial, epoch, ignore_keys_for_eval)
+
+    for own in (ByKeyword, ByPosition):
+        assert observe(CASE, own).observed["log"] == observe(CASE, LoopTrainer).observed["log"]
+
+
+def test_a_subclass_s_own_parameter_is_not_taken_for_the_count():
+    class Own(LoopTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, temperature=1.0):
+            return temperature
+
+    assert Case().build(Own).compute_loss(None, None, False, 4.0) == 4.0

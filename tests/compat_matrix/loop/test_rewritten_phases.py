@@ -1,6 +1,7 @@
 """Phases that are written from public names alone, without `super()`."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,9 +12,9 @@ from tests.harness import stock
 from tests.harness.callbacks import at
 from tests.harness.case import Case, looping
 from tests.harness.differential import observe
-from tests.harness.oracle import ACROSS, error, flat, plain_loop, sgd_case
+from tests.harness.oracle import ACROSS, error, flat, plain_loop, sgd_case, windows_of
 from tests.harness.ranks import on_two_ranks
-from tests.harness.runs import SAVING, assert_resumes_exactly, given, history, same_weights, steps_saved
+from tests.harness.runs import SAVING, assert_resumes_exactly, given, history, resumed, same_weights, steps_saved
 from tests.harness.tasks import TASKS
 
 
@@ -43,7 +44,7 @@ class Rewritten(LoopTrainer):
         return sum(self.training_step(run.model, batch) for batch in window.batches)
 
     def clip_gradients(self, run):
-        return self.accelerator.clip_grad_norm_(run.model.parameters(), self.args.max_grad_norm)
+        return self.accelerator.clip_grad_norm_(run.model.parameters(), self.args.max_grad_norm or float("inf"))
 
     def optimizer_step(self, run, window):
         self.optimizer.step()
@@ -167,6 +168,10 @@ def never_applied(self, run, window):
     self.end_step(run, step)
 
 
+def only_begun(self, run, window):
+    self.begin_step(run, window).loss = self.compute_gradients(run, window)
+
+
 def loss_not_set(self, run, window):
     step = self.begin_step(run, window)
     self.compute_gradients(run, window)
@@ -182,7 +187,8 @@ def loss_not_set(self, run, window):
         (begun_and_by_hand, "without calling apply_gradients and end_step"),
         (never_ended, "never called end_step"),
         (never_applied, "end_step without apply_gradients"),
-        (loss_not_set, r"to be set as step\.loss"),
+        (loss_not_set, r"without setting step\.loss"),
+        (only_begun, "computed gradients without calling apply_gradients"),
     ],
 )
 def test_a_call_that_is_left_out_is_named_at_the_first_step(base, run_step, message):
@@ -336,3 +342,117 @@ def test_run_evaluation_runs_whatever_evaluate_is_called_with():
     assert steps == steps_saved() == [2, 4]
     for key in ("other_loss", "saved_loss"):
         assert [entry["step"] for entry in trainer.state.log_history if key in entry] == [2, 4]
+
+
+def subclass(**methods):
+    return type("Own", (LoopTrainer,), methods)
+
+
+def test_a_phase_that_calls_the_model_finds_it_in_training_mode():
+    def compute_gradients(self, run, window):
+        return sum(self.backward(run.model(**batch)["loss"]) for batch in window.batches)
+
+    case = Case("plain", BY_STEPS, wrap=lambda model: model.eval())
+    torch.testing.assert_close(
+        flat(case.train(subclass(compute_gradients=compute_gradients)).model), flat(case.train(LoopTrainer).model)
+    )
+
+
+def test_a_list_of_own_windows_resumes_exactly():
+    assert_resumes_exactly(SAVING, subclass(windows=lambda self, run: list(Rewritten.windows(self, run))))
+
+
+def test_own_windows_that_are_looked_at_ahead_resume_in_the_right_place():
+    def run_epoch(self, run):
+        waiting = None
+        for window in itertools.chain(self.track_windows(run, Rewritten.windows(self, run)), [None]):
+            if waiting:
+                self.run_step(run, waiting)
+                self.log_evaluate_save(run)
+            waiting = window
+
+    assert_resumes_exactly(SAVING.but(dropout=0.0, num_train_epochs=1), subclass(run_epoch=run_epoch))
+
+
+def test_a_resume_that_starts_its_epoch_again_is_refused():
+    own = subclass(windows=lambda self, run: (Window([batch]) for batch in run.dataloader))
+    SAVING.train(own)
+    with pytest.raises(RuntimeError, match=r"islice\(run.dataloader, run.position"):
+        resumed(SAVING, "out/checkpoint-4", own)
+
+
+def test_windows_that_are_drawn_ahead_and_changed_are_counted_again():
+    def windows(self, run):
+        for window in list(LoopTrainer.windows(self, run)):
+            del window.batches[1:2]
+            yield window
+
+    case = sgd_case("causal")
+    expected, _ = plain_loop(case, [window[::2] for window in windows_of(case)])
+    assert error(case, case.train(subclass(windows=windows)).model, expected) < 1e-5
+
+
+def test_windows_may_be_drawn_in_a_thread():
+    def windows(self, run):
+        source = LoopTrainer.windows(self, run)
+        with ThreadPoolExecutor(1) as pool:
+            ahead = pool.submit(next, source, None)
+            while window := ahead.result():
+                ahead = pool.submit(next, source, None)
+                yield window
+
+    case = sgd_case("plain")
+    assert same_weights(case.train(subclass(windows=windows)), case.train(LoopTrainer))
+
+
+def test_an_override_of_windows_needs_tracking_on_several_processes():
+    def work(rank):
+        with pytest.raises(RuntimeError, match="track_windows"):
+            Case().train(type("Own", (TwoLineEpoch,), {"windows": lambda self, run: LoopTrainer.windows(self, run)}))
+        return True
+
+    assert on_two_ranks(work) == [True, True]
+
+
+def test_a_scheduler_that_an_override_steps_is_not_stepped_again():
+    def optimizer_step(self, run, window):
+        assert run.step.learning_rate == self.optimizer.param_groups[0]["lr"]
+        self.optimizer.step()
+        self.lr_scheduler.step()
+
+    assert same_weights(Case().train(subclass(optimizer_step=optimizer_step)), Case().train(LoopTrainer))
+
+
+def replace_optimizer(self, run):
+    self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.05)
+
+
+def test_a_new_optimizer_under_a_constant_schedule_logs_its_own_rate():
+    trainer = sgd_case("plain").train(subclass(init_state=replace_optimizer))
+    assert {entry["learning_rate"] for entry in trainer.state.log_history[:-1]} == {0.05}
+
+
+@pytest.mark.parametrize(
+    ("methods", "message"),
+    [
+        ({"init_state": replace_optimizer}, "lr_scheduler still belongs to the old one"),
+        ({"compute_gradients": lambda self, run, window: run.model(**window.batches[0])["loss"]}, "never backprop"),
+        ({"run_step": lambda self, run, window: self.compute_gradients(run, window)}, "never made a step"),
+        ({"windows": lambda self, run: map(Window, run.dataloader)}, "a list of at least one batch"),
+        ({"init_state": lambda self, run: next(self.windows(run))}, r"next\(iter\(run.dataloader"),
+        ({"init_state": lambda self, run: setattr(self, "begin_step", 100)}, "attribute begin_step.*Rename it"),
+    ],
+)
+def test_a_mistake_that_would_go_unnoticed_is_named(methods, message):
+    with pytest.raises((RuntimeError, TypeError), match=message):
+        Case().train(subclass(**methods))
+
+
+def test_a_callback_may_move_the_step_count():
+    class Skips(TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            state.global_step += state.global_step == 1
+
+    case = given(Case(), callbacks=lambda: [Skips()])
+    wrapped = subclass(run_step=lambda self, run, window: LoopTrainer.run_step(self, run, window))
+    assert same_weights(case.train(wrapped), case.train(LoopTrainer))
