@@ -21,6 +21,7 @@ WORKLOADS = {
     "1 layer, accumulation 4": (1, 16, 4, 400),
     "8 layers": (8, 64, 1, 300),
     "8 layers, accumulation 4": (8, 64, 4, 100),
+    "8 layers, accumulation 4, own loss": (8, 64, 4, 100),
 }
 
 
@@ -51,6 +52,16 @@ class MinimalTrainer(Trainer):
 
 
 TRAINERS = {"Trainer": Trainer, "LoopTrainer": LoopTrainer, "Trainer's methods alone": MinimalTrainer}
+
+
+def with_own_loss(base):
+    """The same loss, from an override, so that LoopTrainer traces it in every micro-batch."""
+
+    class Own(base):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return model(**inputs).loss
+
+    return Own
 
 
 def adamw(model):
@@ -105,7 +116,8 @@ def measure(name, workload):
             disable_tqdm=True,
             dataloader_pin_memory=False,
         )
-        TRAINERS[name](model, args, train_dataset=rows, optimizers=(optimizer, None)).train()
+        kind = with_own_loss(TRAINERS[name]) if workload.endswith("own loss") else TRAINERS[name]
+        kind(model, args, train_dataset=rows, optimizers=(optimizer, None)).train()
     intervals = list(zip(times[WARM_UP:], times[WARM_UP + 1 :], strict=False))
     overhead = statistics.median((began - before) - (ended - began) for (_, before), (began, ended) in intervals)
     bare_time = statistics.median(ended - began for began, ended in times[WARM_UP:])

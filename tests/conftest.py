@@ -23,6 +23,7 @@ CORE = (
     "compat/*",
     "step/test_gradients.py",
     "step/test_losses.py",
+    "step/test_loss_weighting.py",
     "step/test_hazards.py",
     "step/test_two_processes.py",
     "loop/test_phases.py",

@@ -26,6 +26,7 @@ OPTIONS = {
     "split_on_oom": {"split_on_oom": True},
     "background_save": {"background_save": True},
     "unpad": {"unpad": True},
+    "loss_reduction": {"loss_reduction": "labels"},
 }
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from looptrainer._compat.releases import check_installed_release
 
 if TYPE_CHECKING:
+    from looptrainer._loss.trace import declare_reduction
     from looptrainer._with_loop import with_loop
     from looptrainer.options import LoopOptions
     from looptrainer.run import Plan, Run, Step, Window
@@ -21,6 +22,7 @@ __all__ = [
     "Step",
     "TrainingSession",
     "Window",
+    "declare_reduction",
     "with_loop",
 ]
 __version__ = "0.2.0"
@@ -35,6 +37,7 @@ _HOMES = {
     "Step": "run",
     "TrainingSession": "session",
     "Window": "run",
+    "declare_reduction": "_loss.trace",
     "with_loop": "_with_loop",
 }
 

@@ -40,7 +40,7 @@ def _language_model() -> torch.nn.Module:
 
 
 class _PlainModel(torch.nn.Module):
-    """A model that takes no label count, so that its micro-batches weigh the same."""
+    """A model that takes no label count."""
 
     def __init__(self, dropout: float = 0.0) -> None:
         super().__init__()
@@ -95,23 +95,22 @@ def _same_as_trainer(make: Callable[[], torch.nn.Module]) -> tuple[bool, str]:
     return same, "identical to Trainer" if same else f"differs from Trainer by {(theirs - ours).abs().max():.1e}"
 
 
-def _plain_loop(make: Callable[[], torch.nn.Module], batches: list[Rows], by_token: bool) -> torch.Tensor:
+def _plain_loop(make: Callable[[], torch.nn.Module], batches: list[Rows]) -> torch.Tensor:
     model = _fresh(make)
     optimizer = torch.optim.SGD(model.parameters(), lr=_RATE)
     for start in range(0, len(batches), _WINDOW):
         window = batches[start : start + _WINDOW]
-        parts = [[row for batch in window for row in batch]] if by_token else window
-        torch.stack([model(**_collate(rows))["loss"] for rows in parts]).mean().backward()
+        model(**_collate([row for batch in window for row in batch]))["loss"].backward()
         optimizer.step()
         optimizer.zero_grad()
     return _weights(model)
 
 
-def _accumulates(make: Callable[[], torch.nn.Module], by_token: bool) -> tuple[bool, str]:
+def _accumulates(make: Callable[[], torch.nn.Module]) -> tuple[bool, str]:
     sgd = {"optim": "sgd", "learning_rate": _RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0.0}
     options = {**sgd, "num_train_epochs": 1, "gradient_accumulation_steps": _WINDOW}
     (ours, batches), (theirs, _) = (_train(trainer, make, **options) for trainer in (LoopTrainer, transformers.Trainer))
-    expected = _plain_loop(make, batches, by_token)
+    expected = _plain_loop(make, batches)
     our_error, their_error = (
         (got - expected).norm() / (expected - _weights(_fresh(make))).norm() for got in (ours, theirs)
     )
@@ -125,8 +124,8 @@ def _accumulates(make: Callable[[], torch.nn.Module], by_token: bool) -> tuple[b
 _CHECKS: dict[str, Callable[[], tuple[bool, str]]] = {
     "plain model, AdamW and dropout": lambda: _same_as_trainer(lambda: _PlainModel(dropout=0.2)),
     "language model, AdamW": lambda: _same_as_trainer(_language_model),
-    "plain model, accumulation": lambda: _accumulates(_PlainModel, by_token=False),
-    "language model, accumulation": lambda: _accumulates(_language_model, by_token=compat.FEATURES.item_count),
+    "plain model, accumulation": lambda: _accumulates(_PlainModel),
+    "language model, accumulation": lambda: _accumulates(_language_model),
 }
 
 

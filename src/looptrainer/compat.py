@@ -30,10 +30,16 @@ from looptrainer._compat.data import (
     recount,
     replay_finished_epochs,
     set_epoch,
+    share_factor,
     start_epoch,
     without_first_batches,
 )
-from looptrainer._compat.deepspeed import enable_engine_overflow_check, engine_divisor, engine_skipped, engine_updates
+from looptrainer._compat.deepspeed import (
+    enable_engine_overflow_check,
+    engine_division_undone,
+    engine_skipped,
+    engine_updates,
+)
 from looptrainer._compat.ending import conclude, finish_push, remove_neftune
 from looptrainer._compat.evaluation_data import counted_as
 from looptrainer._compat.features import FEATURES
@@ -54,6 +60,7 @@ from looptrainer._compat.loaders import (
 )
 from looptrainer._compat.models import (
     autocasts,
+    drops_first_label,
     predicts_next_token,
     processor,
     tokenizer,
@@ -90,25 +97,20 @@ from looptrainer._compat.saving import (
     weights_on_each_node,
 )
 from looptrainer._compat.scaling import (
-    backward,
     backward_divisor,
-    backward_scaled,
     count_argument,
-    count_delivered,
     count_keyword,
-    counts_over_ranks,
+    data_parallel_size,
     declared_scaling,
     has_loss_function,
     loss_is_share,
     mean_loss,
     model_gets_count,
-    own_backward_divisor,
-    own_backward_fault,
-    own_backward_log_factor,
-    rank_factor,
+    own_step_divisor,
+    own_step_log_factor,
     short_window_fault,
-    smoother_lacks_count,
-    trainer_divisors,
+    trainers_weight,
+    training_step_factor,
 )
 from looptrainer._compat.signatures import (
     accept_other_signatures,
@@ -130,8 +132,8 @@ from looptrainer._compat.step import (
     sync_fault,
 )
 from looptrainer._compat.swaps import (
+    backward_replaced,
     compute_loss_replaced,
-    count_not_for_model,
     forward_replaced,
     hydra_config_set,
     hydra_logger_disabled,
@@ -150,6 +152,24 @@ from looptrainer._compat.swaps import (
     worker_seed_not_drawn,
     workers_started_with,
 )
+from looptrainer._compat.tracing import (
+    as_probe,
+    backbone_of,
+    current_function_mode,
+    hides_indexing,
+    is_accumulation_count,
+    is_compiled,
+    is_compiling,
+    is_plain_tensor,
+    is_process_count,
+    model_for_probe,
+    outermost_eager_module,
+    prepare_inputs_anew,
+    real_accumulation_steps,
+    show_indexing,
+    shown_as_whole_window,
+    untraceable_module,
+)
 from looptrainer._compat.trainer_setup import (
     TrainerSetup,
     apply_arguments,
@@ -167,6 +187,7 @@ from looptrainer._compat.trl import (
     foreign_method,
     fuses_head,
     is_sft,
+    library_averages_rows,
     load_subclass_state,
     may_detach_outputs,
     refuses_outputs,

@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 __all__ = ["LoopOptions"]
+
+LossReduction = Literal["rows", "labels", "tokens", "sum"] | Callable[[Any], Any]
+
+
+def check_reduction(reduction: object, name: str) -> None:
+    if not callable(reduction) and reduction not in ("rows", "labels", "tokens", "sum"):
+        raise ValueError(
+            f"{name} must be 'rows', 'labels', 'tokens', 'sum' or a function of the batch, not {reduction!r:.60}."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +40,8 @@ class LoopOptions:
         split_on_oom: Run a window that ran out of memory again in smaller pieces. For one process.
         background_save: Write a checkpoint's large files while training goes on.
         unpad: Skip padding, and logits that have no label, wherever that gives the same gradient.
+        loss_reduction: What the whole loss is a mean over, in place of what the loop finds out: "rows", "labels",
+            "tokens", "sum", or a function that counts a batch.
     """
 
     max_seconds: float | None = None
@@ -47,6 +58,7 @@ class LoopOptions:
     split_on_oom: bool = False
     background_save: bool = False
     unpad: bool = False
+    loss_reduction: LossReduction | None = None
 
     def __post_init__(self) -> None:
         for name in ("epoch_length", "max_eval_batches", "sample_steps", "sample_tokens"):
@@ -57,6 +69,8 @@ class LoopOptions:
         for name in switches:
             self._require(name, isinstance(getattr(self, name), bool), "True or False")
         self._require("nonfinite", self.nonfinite in ("skip", "raise", "stock"), "'skip', 'raise' or 'stock'")
+        if self.loss_reduction is not None:
+            check_reduction(self.loss_reduction, "LoopOptions.loss_reduction")
         seconds, path, prompts = self.max_seconds, self.eval_csv, self.sample_prompts
         is_duration = isinstance(seconds, (int, float)) and not isinstance(seconds, bool) and seconds > 0
         self._require("max_seconds", seconds is None or is_duration, "a number above 0")

@@ -35,8 +35,8 @@ class Window:
 
     Attributes:
         batches: What the dataloader yielded, in order.
-        num_items: The number of labels that the window's loss is averaged over. `None` where
-            each micro-batch weighs the same.
+        num_items: The labels that are predicted, on all processes. The loss gets it as `num_items_in_batch`. It is
+            `None` where Trainer gives none.
     """
 
     batches: list[Any]

@@ -16,13 +16,13 @@ import torch
 
 from looptrainer import compat
 from looptrainer._loop import lifecycle
+from looptrainer._loss.hooks import LossFunction
 from looptrainer._session import weights
 from looptrainer._session.accumulation import Accumulator
 from looptrainer._session.batching import window_of
 from looptrainer._session.export import export
 from looptrainer._session.rng import IsolatedRNG
 from looptrainer._session.state import StateFile
-from looptrainer._step.loss_hooks import LossFunction
 from looptrainer._utils.logging import logger
 from looptrainer._utils.models import uncompiled
 from looptrainer.run import Run

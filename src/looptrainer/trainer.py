@@ -4,8 +4,8 @@ Read it from the top: the driver, the phases that it runs, the calls that a rewr
 hooks and helpers, and last the methods of `Trainer` that are overridden to make the rest work.
 
 A *window* is the micro-batches behind one optimizer update. `loop`, in the methods below, holds the run's
-components. `_loop/components.py` lists them with their jobs. Most are in `_step/`, `loop.data` is in `_data/`, and
-those that act between steps are in `_loop/` and `_checkpoint/`.
+components. `_loop/components.py` lists them with their jobs. Most are in `_step/`. `loop.data` is in `_data/`,
+`loop.loss` is in `_loss/`, and those that act between steps are in `_loop/` and `_checkpoint/`.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ from looptrainer._loop.components import LoopComponents
 from looptrainer._loop.persistent_state import PersistentState
 from looptrainer._loop.set_up import set_up, take_baseline
 from looptrainer._loop.subclass_checks import check_subclass
+from looptrainer._loss.passes import with_true_totals
+from looptrainer._loss.smoothing import smoothing_corrected
 from looptrainer._metrics.aggregation import Reduction
 from looptrainer._step.oom_splitting import split_on_oom
 from looptrainer._utils.models import saves_adapter, uncompiled
@@ -187,6 +189,7 @@ class LoopTrainer(Trainer):
         self.end_step(run, step)
 
     @split_on_oom
+    @with_true_totals
     def compute_gradients(self, run: Run, window: Window) -> torch.Tensor:
         """Add the gradient of the window's mean loss to each parameter's `.grad`.
 
@@ -209,10 +212,10 @@ class LoopTrainer(Trainer):
                 batch.context(),  # With unpad, the model skips padding inside this.
                 loop.gradient_sync.micro_batch(batch),  # Processes exchange gradients on the last one only.
                 loop.replay.micro_batch(batch),  # A second pass draws the same random numbers.
-                loop.loss_scaler.micro_batch(batch),  # Its loss gets its weight in the window.
+                loop.loss.micro_batch(batch) as num_items,  # Its loss gets its weight in the window.
             ):
-                loss = self.training_step(run.model, batch.inputs, *compat.count_argument(window.num_items))
-                losses.append(loop.loss_scaler.part_of_window_loss(loss))
+                loss = self.training_step(run.model, batch.inputs, *compat.count_argument(num_items))
+                losses.append(loop.loss.part_of_window_loss(loss))
         loop.gradient_sync.finish()
         # Code that replays a window may act on its loss, so then every process must get the same number.
         return loop.stats.sum_losses(losses, over_processes=loop.replay.enabled)
@@ -233,6 +236,7 @@ class LoopTrainer(Trainer):
             self.zero_gradients(run)
             loop.steps.mark_applied()
             return
+        loop.loss.finish_for_overrides(step)
         loop.gradient_sync.finish_for_overrides()
         loop.nonfinite.measure_gradients()  # Clipping would spread one parameter's NaN to all of them.
         step.grad_norm = self.clip_gradients(run)
@@ -381,7 +385,7 @@ class LoopTrainer(Trainer):
             run.model.train()
         loop.nonfinite.back_up_buffers()
         loop.replay.begin_step()
-        loop.loss_scaler.begin_step(window)
+        loop.loss.begin_step(window)
         return step
 
     def end_step(self, run: Run, step: Step) -> None:
@@ -395,7 +399,7 @@ class LoopTrainer(Trainer):
         loop.steps.end(step)
         loop.counter.end_step()
         loop.replay.end_step()
-        loop.loss_scaler.end_step()
+        loop.loss.end_step()
         loop.micro_batcher.end_step()
         loop.stats.add_step(step, loss_is_finite=step.interrupted or loop.nonfinite.loss_is_finite)
         if step.interrupted:
@@ -494,7 +498,7 @@ class LoopTrainer(Trainer):
             inputs: One micro-batch, on the model's device.
 
         Returns:
-            The micro-batch's mean loss, and numbers to log by name.
+            The micro-batch's loss, and numbers to log by name.
         """
         return compat.mean_loss(self, model, inputs), {}
 
@@ -506,12 +510,13 @@ class LoopTrainer(Trainer):
             outputs: The model's outputs for it.
 
         Returns:
-            Each term's mean over the micro-batch, by the name to log it under.
+            Each term's value for the micro-batch, by the name to log it under.
         """
         return {}
 
     # Helpers for overrides to call
 
+    @with_true_totals
     def window_loss(self, run: Run, window: Window) -> torch.Tensor:
         """Compute a window's loss without gradients or dropout. Every process must call it.
 
@@ -530,19 +535,19 @@ class LoopTrainer(Trainer):
             with (
                 batch.context(),
                 loop.replay.micro_batch(batch, gradients=False),
-                loop.loss_scaler.micro_batch(batch, trains=False),
+                loop.loss.micro_batch(batch, trains=False) as num_items,
             ):
                 inputs = self._prepare_inputs(batch.inputs)
                 with evaluating(run.model), self.compute_loss_context_manager():
-                    loss = self.compute_loss(run.model, inputs, **compat.count_keyword(window.num_items))
-                losses.append(loop.loss_scaler.part_of_window_loss(loss.mean()))
+                    loss = self.compute_loss(run.model, inputs, **compat.count_keyword(num_items))
+                losses.append(loop.loss.part_of_window_loss(loss.mean()))
         return loop.ranks.mean(torch.stack(losses).sum())
 
     def backward(self, loss: torch.Tensor, batch: Any = None, *, retain_graph: bool = False) -> torch.Tensor:
         """Backpropagate one micro-batch's loss at its weight in the window. In an evaluation it does nothing.
 
         Args:
-            loss: The micro-batch's mean loss.
+            loss: The micro-batch's loss, as it would be for one batch.
             batch: The micro-batch, from `window.batches`. It is needed if the model was given copies of its tensors.
             retain_graph: As for `torch.Tensor.backward`.
 
@@ -551,7 +556,7 @@ class LoopTrainer(Trainer):
         """
         if self._loop_state.evaluating:
             return loss.detach()
-        return self._loop_parts.loss_scaler.backward(loss, batch, retain_graph)
+        return self._loop_parts.loss.backward(loss, batch, retain_graph)
 
     def record_metric(
         self, name: str, value: torch.Tensor | float, weight: torch.Tensor | float = 1, *, reduce: Reduction = "mean"
@@ -639,7 +644,7 @@ class LoopTrainer(Trainer):
         count = compat.withheld(self, "training_step").get("num_items_in_batch", num_items_in_batch)
         if self._loop_active is None:
             return super().training_step(model, inputs, *compat.count_argument(count))
-        return self._loop_active.loss_scaler.training_step(super().training_step, model, inputs, count)
+        return self._loop_active.loss.training_step(super().training_step, model, inputs, count)
 
     def compute_loss(
         self, model: torch.nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -653,11 +658,8 @@ class LoopTrainer(Trainer):
             num_items_in_batch: The window's label count. Given that, the result is the micro-batch's part of the
                 window's loss, and not its mean.
         """
-        compute_loss = super().compute_loss
-        if self._loop_active is None or self._loop_state.evaluating:
-            return compute_loss(model, inputs, return_outputs, **compat.count_keyword(num_items_in_batch))
-        scaler = self._loop_active.loss_scaler
-        return scaler.compute_loss(compute_loss, model, inputs, return_outputs, num_items_in_batch)
+        with smoothing_corrected(self):
+            return super().compute_loss(model, inputs, return_outputs, **compat.count_keyword(num_items_in_batch))
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
         """As `Trainer.evaluate`, with the same arguments."""
@@ -734,12 +736,10 @@ class LoopTrainer(Trainer):
     _maybe_log_save_evaluate = compat.with_any_signature("_maybe_log_save_evaluate")
 
     def _loop_weigh_mean(self, result: Any, count: Any) -> Any:
-        """Turn what a `compute_loss` without `num_items_in_batch` has returned into what Trainer expects of it."""
-        if self._loop_state.evaluating or not torch.is_tensor(result):
-            return result
-        if self._loop_active is not None:
-            return self._loop_active.loss_scaler.weigh_mean(result, count)
-        return result / self.args.gradient_accumulation_steps if compat.loss_is_share(self, count) else result
+        """Where Trainer's own loop runs, it would add up the means of a `compute_loss` that takes no label count."""
+        on_trainers_loop = self._loop_active is None and not self._loop_state.evaluating and torch.is_tensor(result)
+        is_added_up = on_trainers_loop and compat.declared_scaling(self) is None and compat.loss_is_share(self, count)
+        return result / self.args.gradient_accumulation_steps if is_added_up else result
 
     # The loop's own attributes. They share one prefix, so that none collides with a subclass's.
 

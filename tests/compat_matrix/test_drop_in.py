@@ -400,7 +400,9 @@ def own_log(base):
     "subclass", [own_training_step, own_backward, own_compute_loss, own_protocol, own_create_optimizer, own_log]
 )
 def test_subclasses(subclass):
-    case = Case("causal", EVERYTHING)
+    # Under accumulation Trainer weights these three losses wrongly.
+    steps = 1 if subclass in (own_backward, own_compute_loss, own_protocol) else 3
+    case = Case("causal", EVERYTHING).but(gradient_accumulation_steps=steps)
     assert compare(case.but(subclass=subclass)).observed["log"] != compare(case).observed["log"]
 
 

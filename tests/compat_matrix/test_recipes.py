@@ -77,7 +77,12 @@ def gradcache(case, ranks):
         queries, passages = model(batch["input_ids"]).unbind(1)
         return -(queries @ passages.T).log_softmax(1).diagonal().mean()
 
-    return plain_loop(case, loss=whole_batch, ranks=ranks)[0]
+    def by_micro_batch(model, batch):
+        """In-batch negatives are those of one micro-batch."""
+        parts = batch["input_ids"].split(case.option("per_device_train_batch_size"))
+        return sum(whole_batch(model, {"input_ids": ids}) * len(ids) for ids in parts) / len(batch["input_ids"])
+
+    return plain_loop(case, loss=by_micro_batch, ranks=ranks)[0]
 
 
 def token_losses(model, batch):

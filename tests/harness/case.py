@@ -84,15 +84,18 @@ class Case:
         """The nearest case that the installed stock Trainer gets right: fewer rows, or else no accumulation."""
         size = self.option("gradient_accumulation_steps")
         # `compare` tells stock about a model that drops the count, which then behaves like the plain one.
-        task = "plain" if stock.drops_count(self.task) else self.task
+        task = "plain" if self.task == "classifier" else self.task
         smoothing = bool(self.option("label_smoothing_factor"))
         if size == 1 or stock.wrong_gradient(task) or (smoothing and stock.wrong_gradient(self.task, smoothing=True)):
             return self.but(gradient_accumulation_steps=1)
-        spare = self.batches % size
+        spare, rows, case = self.batches % size, self.option("per_device_train_batch_size"), self
         if spare and stock.wrong_gradient(task, short_window=True, stream=self.stream):
             change = -spare if self.batches > size else size - spare
-            return self.but(rows=self.rows + change * self.option("per_device_train_batch_size"))
-        return self
+            case = self.but(rows=self.rows + change * rows)
+        is_alone = case.batches % size == 1
+        if case.rows % rows and not (is_alone or self.option("dataloader_drop_last") or stock.weighs_by_token(task)):
+            return case.but(rows=case.batches * rows)  # It gives a short micro-batch a full one's weight.
+        return case
 
 
 def looping(base=LoopTrainer, **options):

@@ -44,12 +44,8 @@ def model_loss(model, batch):
 
 
 def window_loss(case, model, window, loss=model_loss, ranks=1):
-    """`window` holds the micro-batches of all processes, interleaved."""
-    if ranks > 1 and not ACROSS:  # each process averages over its own labels
-        return sum(window_loss(case, model, window[rank::ranks], loss) for rank in range(ranks)) / ranks
-    if stock.weighs_by_token(case.task):
-        return loss(model, collate([row for batch in window for row in batch]))  # one large batch
-    return sum(loss(model, collate(batch)) for batch in window) / len(window)
+    """`window` holds the micro-batches of all processes. Its loss is that of one large batch."""
+    return loss(model, collate([row for batch in window for row in batch]))
 
 
 def descend(parameters, gradients, rate=RATE):

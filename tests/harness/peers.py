@@ -12,7 +12,21 @@ from tests.harness.case import DEFAULTS, Case
 from tests.harness.tasks import word_tokenizer
 
 
+def _counting_predicted_labels(plain):
+    """These releases count each row's first label too, which is never predicted."""
+
+    def get_batch_samples(self, *args):
+        batches, count = plain.get_batch_samples(self, *args)
+        if count is None:
+            return batches, None
+        return batches, sum(batch["labels"][:, 1:].ne(-100).sum() for batch in batches)
+
+    return type(plain.__name__, (plain,), {"get_batch_samples": get_batch_samples})
+
+
 def mixed(plain, base):
+    if base is transformers.Trainer and plain.__name__ == "SFTTrainer" and stock.between("4.46", "5.10"):
+        return _counting_predicted_labels(plain)
     if base is transformers.Trainer:
         return plain
     return with_loop(plain) if base is LoopTrainer else type(plain.__name__, (plain, base), {})

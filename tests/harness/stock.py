@@ -56,6 +56,8 @@ def faults_cancel(task):
 def wrong_gradient(task, *, short_window=False, stream=False, smoothing=False):
     """Whether stock's accumulated gradient differs from the plain loop's."""
     by_token = weighs_by_token(task)
+    if task in ("causal", "seq2seq") and not by_token:  # It gives batches with different numbers of labels one weight.
+        return True
     if drops_count(task) and not (smoothing and since("5.15")):
         return short_window or not faults_cancel(task)
     if between("5.2", "5.5.4") or (smoothing and by_token and not since("5.15")):

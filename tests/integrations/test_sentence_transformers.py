@@ -49,7 +49,7 @@ CASES = {
     "no duplicates": EmbeddingCase().but(batch_sampler="no_duplicates"),
     "cached": EmbeddingCase(loss="cached"),
     "a loss with parameters": EmbeddingCase(loss="softmax"),
-    "two sets": EmbeddingCase(loss="two sets"),
+    "two sets": EmbeddingCase(loss="two sets", rows=24),
 }
 
 

@@ -112,7 +112,7 @@ def test_extra_losses_on_sft_have_the_gradient_of_a_plain_loop():
     counts = [batch["labels"][:, 1:].ne(-100).sum() for batch in windows[0]]
     for batch, count in zip(windows[0], counts, strict=True):
         outputs = model(**batch)
-        ((outputs.loss + 10 * outputs.logits.square().mean()) * count / sum(counts)).backward()
+        (outputs.loss * count / sum(counts) + 10 * outputs.logits.square().mean() / len(counts)).backward()
     expected = torch.cat([(parameter - 0.1 * parameter.grad).flatten() for parameter in model.parameters()])
     torch.testing.assert_close(flat(trained.model), expected, atol=1e-6, rtol=1e-5)
 

@@ -10,16 +10,23 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers.trainer
 from torch.utils.data import RandomSampler
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers import Trainer, trainer_pt_utils
 from transformers.trainer_utils import has_length
 
 from looptrainer._compat.features import FEATURES, since
+from looptrainer._compat.models import drops_first_label
+from looptrainer._compat.parallel import shards_sequences
 from looptrainer._compat.patching import patch_attr
+from looptrainer._compat.scaling import data_parallel_size, declared_scaling, rank_factor
 from looptrainer._compat.trainer_setup import TrainerSetup
+from looptrainer._utils.batches import count_labels
 from looptrainer.run import Run, Window
 
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
+
+_OVER_ALL_PROCESSES = WeakIdKeyDictionary()  # type: ignore[no-untyped-call,unused-ignore]
 
 
 def replay_finished_epochs(trainer: LoopTrainer, run: Run) -> None:
@@ -67,10 +74,12 @@ def without_first_batches(trainer: LoopTrainer, dataloader: Any, epoch: int, ski
     return dataloader
 
 
-def fetch_window(trainer: LoopTrainer, batches: Iterator[Any], size: int) -> Window:
+def fetch_window(trainer: LoopTrainer, batches: Iterator[Any], size: int, is_recounted: bool = False) -> Window:
+    """A window that `is_recounted` when its step begins keeps Trainer's count, as processes may not draw alike."""
     if not FEATURES.item_count:
         return Window(list(islice(batches, size)))
-    return _fetch(trainer, trainer.get_batch_samples, batches, size)
+    window = _fetch(trainer, trainer.get_batch_samples, batches, size)
+    return window if is_recounted or trainer._loop_overrides("get_batch_samples") else _with_true_count(trainer, window)
 
 
 def recount(trainer: LoopTrainer, window: Window) -> None:
@@ -79,7 +88,34 @@ def recount(trainer: LoopTrainer, window: Window) -> None:
         return
     if window.num_items is None or not trainer._loop_overrides("get_batch_samples"):
         fetch = partial(Trainer.get_batch_samples, trainer)
-        window.num_items = _fetch(trainer, fetch, iter(window.batches), len(window.batches)).num_items
+        window.num_items = _with_true_count(
+            trainer, _fetch(trainer, fetch, iter(window.batches), len(window.batches))
+        ).num_items
+
+
+def _with_true_count(trainer: LoopTrainer, window: Window) -> Window:
+    """Trainer may count a first label that is never predicted (before 5.10), or only one process's labels."""
+    if window.num_items is None:
+        return window
+    shift, processes = drops_first_label(trainer), trainer.accelerator.num_processes
+    if shift == getattr(trainer, "_loss_shifts_labels", False) and (
+        processes == 1 or processes == rank_factor(trainer)
+    ):
+        return window
+    is_own = hasattr(trainer, "_get_num_items_in_batch") and trainer._loop_overrides("_get_num_items_in_batch")
+    splits_rows = trainer.args.n_gpu > 1 or shards_sequences(trainer) or data_parallel_size(trainer) != processes
+    if is_own or splits_rows or declared_scaling(trainer) is not None:
+        return window
+    count = torch.as_tensor(sum(count_labels(batch, shift) for batch in window.batches), device=trainer.args.device)
+    window.num_items = trainer.accelerator.gather(count).sum() if processes > 1 else count
+    _OVER_ALL_PROCESSES[window.num_items] = True
+    return window
+
+
+def share_factor(trainer: LoopTrainer, num_items: Any) -> int:
+    """What a sum over this count is multiplied by, since the processes or devices that it spans are averaged."""
+    is_ours = torch.is_tensor(num_items) and num_items in _OVER_ALL_PROCESSES
+    return data_parallel_size(trainer) if is_ours else rank_factor(trainer)
 
 
 def _fetch(trainer: LoopTrainer, fetch: Any, batches: Iterator[Any], size: int) -> Window:

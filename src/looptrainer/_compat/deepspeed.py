@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import math
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
-
-from looptrainer._compat.features import since
-from looptrainer._compat.scaling import backward_scaled
 
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
@@ -20,12 +17,11 @@ def engine_updates(trainer: LoopTrainer) -> bool:
     return bool(trainer.is_deepspeed_enabled)
 
 
-def engine_divisor(trainer: LoopTrainer, divisor: float) -> AbstractContextManager[None]:
-    """accelerate leaves the division to DeepSpeed, which does it by the configured accumulation until told not to."""
-    if not engine_updates(trainer):
-        return nullcontext()
-    configured = 1 if since("4.49") else trainer.model_wrapped.gradient_accumulation_steps()
-    return backward_scaled(trainer.accelerator, configured / divisor)
+def engine_division_undone(trainer: LoopTrainer, loss: torch.Tensor, options: Mapping[str, Any]) -> torch.Tensor:
+    """The engine divides a loss by the configured accumulation, unless `backward`'s `options` tell it not to."""
+    if not engine_updates(trainer) or options.get("scale_wrt_gas") is False:
+        return loss
+    return loss * int(trainer.model_wrapped.gradient_accumulation_steps())
 
 
 def enable_engine_overflow_check(trainer: LoopTrainer) -> None:

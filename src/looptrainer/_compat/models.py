@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import torch
 from transformers import PreTrainedModel
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
 
 
+_DROPS_FIRST_LABEL: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 _CAUSAL_MODELS = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 
 
@@ -27,6 +29,16 @@ def predicts_next_token(trainer: LoopTrainer) -> bool:
         return True
     names = [cls.__name__ for cls in type(model).__mro__]
     return any(name in _CAUSAL_MODELS or name.endswith(("ForCausalLM", "ForConditionalGeneration")) for name in names)
+
+
+def drops_first_label(trainer: LoopTrainer) -> bool:
+    """Whether a row's first label is never predicted. A soft prompt's last token does predict it."""
+    model = uncompiled(trainer.model)
+    if model not in _DROPS_FIRST_LABEL:
+        prompt = getattr(model, "active_peft_config", None) if saves_adapter(model) else None
+        has_prompt = getattr(prompt, "is_prompt_learning", False) and "Prefix" not in type(prompt).__name__
+        _DROPS_FIRST_LABEL[model] = predicts_next_token(trainer) and not has_prompt
+    return _DROPS_FIRST_LABEL[model]
 
 
 def trains_plainly(module: Any) -> bool:

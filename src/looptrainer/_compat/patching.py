@@ -22,3 +22,20 @@ class patch_attr:
                 del self._attributes[self._name]
             else:
                 self._attributes[self._name] = self._before
+
+
+class patch_all:
+    """Several swaps as one. For those of every micro-batch, an `ExitStack` would take longer than they do."""
+
+    __slots__ = ("_swaps",)
+
+    def __init__(self, swaps: list[patch_attr]) -> None:
+        self._swaps = swaps
+
+    def __enter__(self) -> None:
+        for swap in self._swaps:
+            swap.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        for swap in reversed(self._swaps):
+            swap.__exit__()

@@ -71,11 +71,6 @@ def withheld(trainer: LoopTrainer, method: str) -> Arguments:
     return arguments
 
 
-def lacking(trainer: LoopTrainer, method: str) -> frozenset[str]:
-    """The installed release's parameters that the trainer's override of this method doesn't have."""
-    return getattr(getattr(trainer, method), "_loop_lacks", frozenset())
-
-
 # From Trainer to an override
 
 
@@ -153,13 +148,18 @@ def named_arguments(trainer: LoopTrainer, method: str, args: tuple[Any, ...], kw
 def call_trainer(trainer: LoopTrainer, method: str, args: tuple[Any, ...], kwargs: Arguments) -> Any:
     """Call Trainer's own method with arguments in any release's form."""
     function = getattr(Trainer, method)
-    if withheld(trainer, method) or not _binds(_INSTALLED[method], args, kwargs):
+    if withheld(trainer, method) or not _trainer_takes(method, len(args), tuple(kwargs)):
         given, installed = named_arguments(trainer, method, args, kwargs), _INSTALLED[method].parameters
         required = (name for name in _CHANGING[method] & installed.keys() if installed[name].default is Parameter.empty)
         given = {name: _default(trainer, name) for name in required} | given
         args = ()
         kwargs = {name: value for name, value in given.items() if name in installed or name not in _CHANGING[method]}
     return function(trainer, *args, **kwargs)
+
+
+@functools.cache
+def _trainer_takes(method: str, positional: int, keywords: tuple[str, ...]) -> bool:
+    return _binds(_INSTALLED[method], (None,) * positional, dict.fromkeys(keywords))
 
 
 def _binds(signature: inspect.Signature, args: tuple[Any, ...], kwargs: Arguments) -> bool:

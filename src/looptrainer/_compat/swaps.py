@@ -36,7 +36,7 @@ def compute_loss_replaced(trainer: LoopTrainer, function: Function) -> Swap:
 
 
 def label_smoother_replaced(trainer: LoopTrainer, function: Function) -> Swap:
-    """Before 5.15 `compute_loss` calls the smoother without the label count, and has no hook in between."""
+    """`compute_loss` shifts the labels only for the class names that it knows, and has no hook before the smoother."""
     return patch_attr(trainer, "label_smoother", function)
 
 
@@ -55,9 +55,9 @@ def loss_without_labels(trainer: LoopTrainer) -> Swap:
     return patch_attr(trainer, "can_return_loss", True)
 
 
-def count_not_for_model(trainer: LoopTrainer) -> Swap:
-    """Under a session's `loss_fn` the labels are not the model's, so it must not be given or tried on their count."""
-    return patch_attr(trainer, "model_accepts_loss_kwargs", False)
+def backward_replaced(accelerator: Any, function: Function) -> Swap:
+    """`training_step` has no hook between the loss and its backward pass, and an override may make that pass itself."""
+    return patch_attr(accelerator, "backward", function)
 
 
 def log_replaced(trainer: LoopTrainer, function: Function) -> Swap:
@@ -78,9 +78,9 @@ def warmup_steps_replaced(args: Any, steps: int) -> Swap:
 # The model
 
 
-def forward_replaced(module: torch.nn.Module, forward: Function) -> Swap:
+def forward_replaced(module: torch.nn.Module, forward: Function, like: Function | None = None) -> Swap:
     """A hook can change what goes into a module and what comes out, but can't keep its own code from running."""
-    return patch_attr(module, "forward", forward)
+    return patch_attr(module, "forward", forward if like is None else functools.wraps(like)(forward))
 
 
 def outputs_observed(model: torch.nn.Module, observe: Callable[[Any, Any], None]) -> Swap:

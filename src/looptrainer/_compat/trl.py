@@ -6,6 +6,7 @@ import copy
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -19,7 +20,30 @@ _BY_BATCH = ("_step", "_buffered_inputs")  # GRPO's and RLOO's completions, and 
 
 
 def _is_from(trainer: LoopTrainer, *packages: str) -> bool:
-    return any(cls.__module__.partition(".")[0] in packages for cls in type(trainer).__mro__)
+    return not _packages_of(type(trainer)).isdisjoint(packages)  # type: ignore[arg-type,unused-ignore]
+
+
+@lru_cache(maxsize=32)
+def _packages_of(cls: type) -> frozenset[str]:
+    return frozenset(each.__module__.partition(".")[0] for each in cls.__mro__)
+
+
+def defined_by(trainer: LoopTrainer, name: str, *packages: str) -> bool:
+    """Whether the attribute that the trainer has under this name comes from a class of one of these packages."""
+    owner = next((cls for cls in type(trainer).__mro__ if name in vars(cls) and not _is_ours(cls)), None)
+    return name not in vars(trainer) and owner is not None and owner.__module__.partition(".")[0] in packages
+
+
+def _is_ours(cls: type) -> bool:
+    return cls.__module__.startswith("looptrainer.")
+
+
+def library_averages_rows(trainer: LoopTrainer) -> bool:
+    """TRL's preference and RL losses, and those of sentence-transformers, are means over a batch's rows."""
+    libraries = "trl", "sentence_transformers"
+    if not _is_from(trainer, *libraries) or is_sft(trainer):
+        return False
+    return all(defined_by(trainer, name, "transformers", *libraries) for name in ("training_step", "compute_loss"))
 
 
 def _copied(value: Any) -> Any:

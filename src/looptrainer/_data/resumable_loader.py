@@ -63,6 +63,8 @@ class ResumableLoader:
         self._stateful = stateful_source(parts)
         self._depends_on_earlier = self._stateful is not None and not is_independent_of_earlier_passes(self._stateful)
         self._rng = RNGTracker(parts.parts)
+        self._rng_after_fetch: States | None = None
+        self._back_to_back = False
         with_attributes = ["sampler", "batch_sampler"]
         if parts.is_stream and self._stateful is None:
             with_attributes.append("dataset")
@@ -118,21 +120,28 @@ class ResumableLoader:
         """Mark every batch yielded so far, but for the last `ahead`, as trained on or dropped for good."""
         self._committed = max(self._record.drawn - ahead, 0) if self._record else 0
 
+    def begin_window(self, back_to_back: bool) -> None:
+        """If nothing runs between its fetches, the generators needn't be read twice there. That takes 50 µs."""
+        self._back_to_back, self._rng_after_fetch = back_to_back, None
+
     def _recorded(self, batches: Iterator[Any], running: bool) -> Iterator[Any]:
         """Yield `batches`, and record each fetch. `running` says that the pass's first batch has been fetched."""
         record = self._record
         assert record is not None
+        self._rng_after_fetch = None
         while True:
             if running and self._stateful is not None:
                 self._copy_stream_state_if_due(record)
             if running and self._worker_states:
                 for batch_index, position in self._worker_states.positions(record.drawn):
                     record.add_stream_state(batch_index, position)
-            before = self._rng.states()
+            before = self._rng_after_fetch if running and self._rng_after_fetch else self._rng.states()
             batch = next(batches, _END)
             if not running:
                 self._rng.search()
-            record.record_fetch(before, self._rng.states(), self._replayed_rng)
+            after = self._rng.states()
+            record.record_fetch(before, after, self._replayed_rng)
+            self._rng_after_fetch = after if self._back_to_back else None
             ended = batch is _END
             if self._ends_together:
                 ended = self._ranks.any(ended)

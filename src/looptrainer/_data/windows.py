@@ -240,7 +240,7 @@ class WindowIterator:
 
     def next_window(self) -> Window | None:
         """Fetch a window for the default `windows`, or return `None` at the end of the epoch."""
-        run, size = self._run, self._trainer.args.gradient_accumulation_steps
+        run, size = self._run, compat.real_accumulation_steps(self._trainer)  # A thread may draw while a loss runs.
         self._default_windows, self._has_source = True, False
         if not self._endless and run.position == 0 and run.dataloader is not self._loader.dataloader:
             self._measure()
@@ -249,7 +249,9 @@ class WindowIterator:
         self._follow_dataloader()
         if self._batches is None:
             self._batches = self._cycle() if self._endless else self._open_pass(run.epoch)
-        window = compat.fetch_window(self._trainer, self._batches, min(size, self._length - run.position))
+        self._loader.begin_window(back_to_back=not self._trainer._loop_overrides("get_batch_samples"))
+        is_recounted = bool(self._trainer._loop_overrides("run_epoch", "windows"))
+        window = compat.fetch_window(self._trainer, self._batches, min(size, self._length - run.position), is_recounted)
         if not window.batches:
             return None
         if len(window.batches) < size and (fault := compat.short_window_fault(has_length(run.dataloader))):

@@ -16,14 +16,13 @@ from looptrainer._loop.control_sync import ControlSync
 from looptrainer._loop.preemption import PreemptionHandler
 from looptrainer._loop.resume_state import ResumeState
 from looptrainer._loop.triggers import Triggers
+from looptrainer._loss.hooks import LossHooks
+from looptrainer._loss.passes import LossScaler
 from looptrainer._metrics.samples import Samples
 from looptrainer._metrics.training_stats import TrainingStats
 from looptrainer._step.counter import MicroBatchCounter
 from looptrainer._step.external_parameters import ExternalParameters
 from looptrainer._step.gradient_sync import GradientSync
-from looptrainer._step.label_weights import LabelWeights
-from looptrainer._step.loss_hooks import LossHooks
-from looptrainer._step.loss_scaling import LossScaler
 from looptrainer._step.micro_batches import MicroBatcher
 from looptrainer._step.nonfinite import NonFiniteCheck
 from looptrainer._step.parameters import ParameterCache
@@ -49,8 +48,7 @@ class LoopComponents:
     steps: StepTracker  # Holds the step in progress, and notices a call that a rewritten phase has left out.
     micro_batcher: MicroBatcher  # Splits a window into the batches that the model gets.
     counter: MicroBatchCounter  # Counts tokens and FLOPs.
-    label_weights: LabelWeights  # Says how much a micro-batch weighs in its window.
-    loss_scaler: LossScaler  # Applies that weight to its loss.
+    loss: LossScaler  # Gives each micro-batch's loss its weight in the window.
     loss_hooks: LossHooks  # Runs loss_and_metrics and extra_losses.
     replay: Replay  # Gives a second pass over a window the same inputs and dropout.
     gradient_sync: GradientSync  # Averages gradients over processes.

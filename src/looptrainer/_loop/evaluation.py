@@ -12,8 +12,8 @@ from transformers.trainer_utils import EvalLoopOutput
 from looptrainer import compat
 from looptrainer._data.evaluation_batches import first_batches, real_rows
 from looptrainer._data.workers import ignoring_signals
+from looptrainer._loss.hooks import HookContext, LossHooks
 from looptrainer._metrics.perplexity import Perplexity
-from looptrainer._step.loss_hooks import BatchWeight, LossHooks
 from looptrainer._unpad.unpadder import Unpadder
 from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.logging import OnceLogger
@@ -38,7 +38,9 @@ def evaluate_set(
         recorded.scale = real_rows(trainer, rows) / rows
         with ExitStack() as stack:
             if hooks.names:  # Their metrics are weighted by rows, as Trainer weights eval_loss.
-                stack.enter_context(hooks.applied(BatchWeight(lambda count: 1, lambda: rows, trains=False)))
+                stack.enter_context(
+                    hooks.applied(HookContext(False, lambda name, value, _: trainer.record_metric(name, value, rows)))
+                )
             if "loss_and_metrics" in hooks.names:
                 stack.enter_context(compat.loss_without_labels(trainer))
             if perplexity:

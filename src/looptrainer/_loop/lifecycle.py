@@ -49,7 +49,7 @@ def training(trainer: LoopTrainer, loop: LoopComponents) -> Iterator[None]:
             state.after_oom = resume.keep_in_memory(trainer, loop)
         raise
     finally:
-        loop.loss_scaler.end_step()
+        loop.loss.end_step()
         loop.baseline.attach(trainer.model)  # An override may have replaced the model.
         state.registry.forget_unclaimed()
         state.metrics.reset()

@@ -8,7 +8,7 @@ from transformers.trainer_utils import HubStrategy
 
 from looptrainer import compat
 from looptrainer._loop.subclass_checks import CALLS, PHASES
-from looptrainer._step.loss_hooks import HOOKS
+from looptrainer._loss.hooks import HOOKS
 
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer

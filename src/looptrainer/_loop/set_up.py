@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from looptrainer import compat
 from looptrainer._checkpoint import model_state
 from looptrainer._checkpoint.baseline import Baseline
@@ -27,14 +29,14 @@ from looptrainer._loop.resume_state import ResumeState
 from looptrainer._loop.signals import Signals
 from looptrainer._loop.subclass_checks import PHASES
 from looptrainer._loop.triggers import Triggers
+from looptrainer._loss.hooks import LossHooks
+from looptrainer._loss.passes import LossScaler
+from looptrainer._loss.weights import LossWeights
 from looptrainer._metrics.samples import Samples
 from looptrainer._metrics.training_stats import TrainingStats
 from looptrainer._step.counter import MicroBatchCounter
 from looptrainer._step.external_parameters import ExternalParameters
 from looptrainer._step.gradient_sync import GradientSync
-from looptrainer._step.label_weights import LabelWeights
-from looptrainer._step.loss_hooks import LossHooks
-from looptrainer._step.loss_scaling import LossScaler
 from looptrainer._step.micro_batches import MicroBatcher
 from looptrainer._step.nonfinite import NonFiniteCheck
 from looptrainer._step.oom_splitting import OomSplitter
@@ -96,17 +98,18 @@ def _build(
     metrics, log_once, signals = state.metrics, OnceLogger(enabled=trainer.is_world_process_zero()), Signals()
     data, stats = WindowIterator(trainer, run, setup, mapper, log_once), TrainingStats(trainer)
     parameters, external = ParameterCache(trainer, run), ExternalParameters(trainer, run, state.registry)
-    weights, hooks, gradient_sync = (
-        LabelWeights(trainer, metrics),
-        LossHooks(trainer),
-        GradientSync(trainer, run, external),
-    )
+    hooks, gradient_sync = LossHooks(trainer), GradientSync(trainer, run, external)
+    weights = LossWeights(trainer, run, hooks, gradient_sync, parameters, log_once)
+
+    def trained() -> list[torch.Tensor]:
+        return [*parameters.current(), *external.trained]
+
     subclass_saves = bool(trainer._loop_overrides("_save_checkpoint"))
     checkpoints = CheckpointManager(trainer, baseline, state.registry, state.best_tracker, state.locks, subclass_saves)
     nonfinite = NonFiniteCheck(trainer, parameters, external, log_once, checkpoints.require_finite_weights)
     control_sync = ControlSync(trainer, signals)
     triggers = Triggers(trainer, run, stats, nonfinite, checkpoints, control_sync)
-    oom_splitter = OomSplitter(trainer, weights, lambda: [*parameters.current(), *external.trained], metrics, log_once)
+    oom_splitter = OomSplitter(trainer, trained, metrics, log_once)
     return LoopComponents(
         run=run,
         setup=setup,
@@ -116,13 +119,11 @@ def _build(
         data=data,
         steps=StepTracker(trainer, run),
         micro_batcher=MicroBatcher(
-            weights,
             oom_splitter if options.split_on_oom else None,
             Unpadder(trainer, log_once) if options.unpad else None,
         ),
         counter=MicroBatchCounter(trainer, parameters, stats.throughput, log_once),
-        label_weights=weights,
-        loss_scaler=LossScaler(trainer, run, weights, hooks, gradient_sync, parameters, log_once),
+        loss=LossScaler(trainer, run, weights, hooks, trained, log_once),
         loss_hooks=hooks,
         replay=Replay(trainer, metrics),
         gradient_sync=gradient_sync,

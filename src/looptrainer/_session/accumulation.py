@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
 from looptrainer import compat
 from looptrainer._loop import lifecycle
+from looptrainer._loss.hooks import LossFunction
+from looptrainer._loss.side_effects import side_effects_undone
+from looptrainer._session.call_weights import possible_bases, sizes_of
 from looptrainer._session.pending import Pending
-from looptrainer._step.label_weights import count_terms
-from looptrainer._step.loss_hooks import LossFunction
-from looptrainer._step.micro_batches import Piece
 from looptrainer._utils.modules import evaluating
 from looptrainer._utils.optimizers import needs_closure, reset_scaler
 from looptrainer._utils.rng import fork_rng
@@ -46,7 +45,6 @@ class Accumulator:
     def __init__(self, trainer: LoopTrainer) -> None:
         self._trainer, self.loop = trainer, trainer._loop_parts
         self._announced = False
-        self._scale = 1.0
         loop = self.loop
         lifecycle.follow_init_state(trainer, loop)
         loop.external_parameters.follow_changes()
@@ -54,9 +52,7 @@ class Accumulator:
         loop.triggers.only_logs = True
         loop.preemption.enabled = False
         loop.data.needs_tracking = False
-        loop.micro_batcher.reweigh = self._weighted_by_labels
-        if loop.micro_batcher.unpadder:
-            loop.micro_batcher.unpadder.by_label = True
+        loop.loss.weights.in_session = True
         self.drop_pending()
 
     @property
@@ -88,7 +84,7 @@ class Accumulator:
 
     def drop_pending(self) -> None:
         self.pending = Pending()
-        self.loop.loss_scaler.end_step()
+        self.loop.loss.end_step()
         self.loop.parameters.zero_grad()
         self.loop.external_parameters.zero_grad()
         reset_scaler(self._trainer)
@@ -114,13 +110,13 @@ class Accumulator:
             compat.fire(trainer, "on_step_begin")
         lifecycle.follow_changes(loop)
         loop.nonfinite.back_up_buffers()
+        sizes = sizes_of(window, compat.drops_first_label(trainer))
         with metrics.redirected() as recorded, self._loss_replaced(loss_fn), self._one_pass(window):
-            weight = self._weight(window)
-            self._scale = scale = weight / (pending.unit or weight)
+            loop.loss.weights.scale = scale = pending.scale_for(sizes)
             loss = trainer.compute_gradients(loop.run, window)
             pending.draws += loop.replay.draws()
         pending.losses += loop.stats.pop_terms(loss)
-        pending.unit, pending.weight = pending.unit or weight, pending.weight + weight
+        pending.add_weight(sizes, scale, possible_bases(loop.loss.last, sizes))
         metrics.training.merge(recorded)
         return loss.item() / scale, recorded.flush(loop.ranks)
 
@@ -128,13 +124,13 @@ class Accumulator:
     def _one_pass(self, window: Window) -> Iterator[None]:
         loop = self.loop
         loop.replay.begin_step()
-        loop.loss_scaler.begin_step(window)
+        loop.loss.begin_step(window)
         try:
             yield
         finally:
-            self._scale = 1.0
+            loop.loss.weights.scale = 1.0
             loop.replay.end_step()
-            loop.loss_scaler.end_step()
+            loop.loss.end_step()
             loop.micro_batcher.end_step()
 
     # The second half
@@ -158,23 +154,25 @@ class Accumulator:
     def _apply_pending(self, window: Window) -> None:
         """The step has begun in `backpropagate`, so this makes its record without firing `on_step_begin` again."""
         trainer, loop, pending = self._trainer, self.loop, self.pending
-        step = loop.steps.begin(window)
-        loop.counter.begin_step(window)
         lifecycle.follow_changes(loop)
         loop.nonfinite.back_up_buffers()
         loop.replay.begin_step(earlier=pending.draws)
-        loop.loss_scaler.begin_step(window)
+        loop.loss.begin_step(window)
         losses, to_mean = pending.losses, pending.unit / pending.weight
-        if to_mean != 1:
+        if pending.must_be_run_whole:
+            trainer.zero_gradients(loop.run)
+            with side_effects_undone(trainer, pending.loss_fn):
+                losses = loop.stats.pop_terms(trainer.compute_gradients(loop.run, window))
+        elif to_mean != 1:
             losses = [loss * to_mean for loss in losses]
             for parameter in self.parameters:
                 if parameter.grad is not None:
                     parameter.grad.mul_(to_mean)
+        step = loop.steps.begin(window)
+        loop.counter.begin_step(window)
         step.loss = loop.stats.sum_losses(losses, over_processes=False)
         trainer.apply_gradients(loop.run, step)
         trainer.end_step(loop.run, step)
-
-    # The loss and its weight
 
     @contextmanager
     def _loss_replaced(self, loss_fn: LossFunction | None) -> Iterator[None]:
@@ -184,29 +182,6 @@ class Accumulator:
         hooks, batcher, unpadder = self.loop.loss_hooks, self.loop.micro_batcher, self.loop.micro_batcher.unpadder
         hooks.loss_fn, batcher.unpadder = loss_fn, None
         try:
-            with compat.count_not_for_model(self._trainer):
-                yield
+            yield
         finally:
             hooks.loss_fn, batcher.unpadder = None, unpadder
-
-    def _adds_up(self, window: Window) -> bool:
-        """Whether each micro-batch's loss is divided by the window's label count."""
-        if window.num_items is None:
-            return False
-        if compat.fuses_head(self._trainer) and not self.loop.loss_hooks.names:
-            return True
-        return self.loop.label_weights.adds_up(Window(window.batches[:1] * 2, window.num_items))
-
-    def _weight(self, window: Window) -> float:
-        """What the window's loss is divided by."""
-        if window.num_items is not None and not self.loop.loss_hooks.names and self._adds_up(window):
-            return float(window.num_items)
-        return sum(count_terms(self._trainer, batch) for batch in window.batches)
-
-    def _weighted_by_labels(self, window: Window, pieces: Sequence[Piece]) -> Sequence[Piece]:
-        """Where `train()` would give micro-batches equal weights, a session weights them by their labels or rows."""
-        pieces = [replace(piece, factor=piece.factor * self._scale) for piece in pieces]
-        if len(window.batches) == 1 or pieces[0].regrouped or self._adds_up(window):
-            return pieces
-        counts = [count_terms(self._trainer, batch) for batch in window.batches]
-        return [replace(each, factor=each.factor * (counts[each.index] * len(counts) / sum(counts))) for each in pieces]

@@ -9,8 +9,8 @@ import torch
 from accelerate.utils import recursively_apply
 
 from looptrainer import compat
-from looptrainer._step.label_weights import count_terms
 from looptrainer._step.oom_splitting import pieces_of, rows_in
+from looptrainer._utils.batches import count_labels
 from looptrainer.run import Window
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def window_of(trainer: LoopTrainer, rows: Any, size: int, custom_loss: bool) -> 
     )
     # The tensors are copied, as the caller may fill them again before the update.
     batches = [recursively_apply(lambda tensor: tensor.to(trainer.args.device, copy=True), each) for each in batches]
-    counts = [count_terms(trainer, batch) for batch in batches]
+    counts = [int(count_labels(batch, compat.drops_first_label(trainer))) for batch in batches]
     # A micro-batch without labels would have a NaN loss.
     batches = [batch for batch, count in zip(batches, counts, strict=True) if count]
     if not batches:

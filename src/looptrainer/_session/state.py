@@ -79,10 +79,10 @@ class StateFile:
 
     def save(self, folder: Path) -> None:
         trainer, loop, pending = self._trainer, self._loop, self._accumulator.pending
-        if pending.loss_fn is not None and self._accumulator.defers:
+        if pending.loss_fn is not None and (self._accumulator.defers or not pending.bases):
             raise RuntimeError(
-                f"The pending batches wait for {type(trainer).__name__}'s own phases with a loss_fn, which is code "
-                "and can't be saved. Call save_state() after optim_step()."
+                "The pending batches are to be run at the update with a loss_fn, which is code and can't be saved."
+                " Call save_state() after optim_step()."
             )
         loop.checkpoints.require_finite_weights()
         model, baseline = self._model, loop.baseline

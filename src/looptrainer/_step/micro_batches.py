@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from looptrainer.run import Window
 
 if TYPE_CHECKING:
-    from looptrainer._step.label_weights import LabelWeights
     from looptrainer._step.oom_splitting import OomSplitter
     from looptrainer._unpad.unpadder import Unpadder
 
@@ -25,16 +24,12 @@ class Piece:
     Attributes:
         batch: The model's inputs.
         index: The drawn micro-batch that it is counted with, for tokens and callbacks.
-        factor: What its loss is multiplied by, beyond its weight among the pieces.
         context: Makes the context that its forward and backward passes need.
-        regrouped: Its rows may come from any micro-batch of the window.
     """
 
     batch: Any
     index: int
-    factor: float = 1
     context: Context = nullcontext
-    regrouped: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,7 +41,7 @@ class MicroBatch:
         inputs: A shallow copy of it, since a step may pop keys and be run again.
         window: All micro-batches of this pass, with the label count of the window that was drawn.
         position: Its index in that `window`.
-        index, factor, context: As for a `Piece`.
+        index, context: As for a `Piece`.
     """
 
     source: Any
@@ -54,7 +49,6 @@ class MicroBatch:
     window: Window
     position: int
     index: int
-    factor: float = 1
     context: Context = nullcontext
 
     @property
@@ -68,25 +62,17 @@ def as_drawn(window: Window) -> list[Piece]:
 
 @dataclass
 class MicroBatcher:
-    """Decides which pieces a window is run in.
+    """Decides which pieces a window is run in."""
 
-    Attributes:
-        reweigh: A session's correction of the pieces' factors, as it weighs every label the same.
-    """
-
-    weights: LabelWeights
     oom_splitter: OomSplitter | None
     unpadder: Unpadder | None
-    reweigh: Callable[[Window, Sequence[Piece]], Sequence[Piece]] | None = None
 
     def split(self, window: Window) -> list[MicroBatch]:
         """Every process must call it."""
         pieces = self._pieces(window)
-        if self.reweigh is not None:
-            pieces = self.reweigh(window, pieces)
         whole = Window([piece.batch for piece in pieces], window.num_items)
         return [
-            MicroBatch(piece.batch, copy.copy(piece.batch), whole, position, piece.index, piece.factor, piece.context)
+            MicroBatch(piece.batch, copy.copy(piece.batch), whole, position, piece.index, piece.context)
             for position, piece in enumerate(pieces)
         ]
 
@@ -96,7 +82,7 @@ class MicroBatcher:
             return smaller or as_drawn(window)
         self.unpadder.check_trainer()
         # Pieces that a lack of memory has called for are not regrouped.
-        return self.unpadder.with_padding(smaller) if smaller else self.unpadder.pieces(window, self.weights.adds_up)
+        return self.unpadder.with_padding(smaller) if smaller else self.unpadder.pieces(window)
 
     def end_step(self) -> None:
         """Let go of the pieces that were kept for a replay."""

@@ -6,14 +6,12 @@ import copy
 import functools
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
 from looptrainer import compat
 from looptrainer._metrics.aggregation import MetricRecorder
-from looptrainer._step.label_weights import LabelWeights, count_terms
 from looptrainer._step.micro_batches import Piece
 from looptrainer._utils.logging import OnceLogger
 from looptrainer.run import Run, Window
@@ -64,12 +62,11 @@ class OomSplitter:
     def __init__(
         self,
         trainer: LoopTrainer,
-        weights: LabelWeights,
         parameters: Callable[[], Sequence[torch.Tensor]],
         metrics: MetricRecorder,
         log_once: OnceLogger,
     ) -> None:
-        self._trainer, self._weights, self._parameters = trainer, weights, parameters
+        self._trainer, self._parameters = trainer, parameters
         self._metrics, self._log_once = metrics, log_once
         self._window: Window | None = None
         self._pieces: list[Piece] = []
@@ -114,14 +111,4 @@ class OomSplitter:
             self._log_once.warn(f"A window ran out of memory, and is run again in pieces of at most {size} rows.")
 
     def _split(self, window: Window, size: int) -> list[Piece]:
-        groups = [list(pieces_of(batch, size)) for batch in window.batches]
-        pieces = []
-        for index, group in enumerate(groups):
-            counts = [count_terms(self._trainer, batch) for batch in group]
-            # A piece without a label is left out, as its mean would be NaN.
-            kept = [(batch, count) for batch, count in zip(group, counts, strict=True) if count] or [(group[0], 0)]
-            pieces += [Piece(batch, index, count / max(sum(counts), 1) / len(groups)) for batch, count in kept]
-        if self._weights.adds_up(Window([batch for group in groups for batch in group], window.num_items)):
-            return [replace(piece, factor=1) for piece in pieces]
-        # The loop gives each piece 1 / len(pieces), which the factor turns into the piece's own weight.
-        return [replace(piece, factor=piece.factor * len(pieces)) for piece in pieces]
+        return [Piece(piece, index) for index, batch in enumerate(window.batches) for piece in pieces_of(batch, size)]

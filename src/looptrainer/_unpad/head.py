@@ -12,6 +12,7 @@ import torch
 from transformers.modeling_outputs import CausalLMOutput
 
 from looptrainer import compat
+from looptrainer._loss.trace import declare_reduction, untraced
 from looptrainer._unpad.rows import IGNORED
 
 _LOGITS_AT_ONCE = {"cpu": 2**24, "other": 2**27}
@@ -122,15 +123,18 @@ def labelled_loss(model: Any, head: Head) -> AbstractContextManager[None]:
         sums = []
 
         def score(hidden: torch.Tensor) -> torch.Tensor:
-            sums.append(summed_loss(head, project, _picked(hidden, labels, where), targets))
+            with untraced():
+                sums.append(summed_loss(head, project, _picked(hidden, labels, where), targets))
             return hidden.new_zeros(len(hidden), 1, head.width)
 
         with compat.forward_replaced(head.module, score):
             outputs = forward(*args, **kwargs)
         if len(sums) != 1 or (isinstance(outputs, Mapping) and torch.is_tensor(outputs.get("aux_loss"))):
             raise RuntimeError("The model's head or loss has changed since unpad=True tried it. Leave it off.")
-        divisor = count if head.uses_count and count is not None else len(targets)
-        return CausalLMOutput(loss=sums[0] / (divisor.to(sums[0].device) if torch.is_tensor(divisor) else divisor))
+        if not head.uses_count or count is None:
+            return CausalLMOutput(loss=declare_reduction(sums[0] / len(targets), "labels"))
+        divisor = count.to(sums[0].device) if torch.is_tensor(count) else count
+        return CausalLMOutput(loss=declare_reduction(sums[0], "sum") / divisor)
 
     return compat.forward_replaced(model, patched_forward)
 

@@ -38,8 +38,8 @@ def unsupported_reason(trainer: LoopTrainer) -> str | None:
         return f"{method} may depend on a micro-batch's rows or logits"
     if compat.has_loss_function(trainer) or trainer.label_smoother is not None:
         return "compute_loss_func and label smoothing need every logit"
-    if compat.declared_scaling(trainer) is not None:
-        return "the trainer scales its loss itself (loss_is_scaled_for_ga)"
+    if compat.declared_scaling(trainer) is not None or trainer.loop_options.loss_reduction is not None:
+        return "the trainer declares how its loss is scaled (loss_is_scaled_for_ga or loss_reduction)"
     if compat.splits_model(trainer) or trainer.args.n_gpu > 1:
         return "of the ways to use several devices, only DDP is supported"
     if trainer.args.torch_compile or uncompiled(trainer.model) is not trainer.model:

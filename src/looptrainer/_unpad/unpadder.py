@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -39,24 +39,17 @@ class _Grouping:
 
     Attributes:
         layouts: The layout for flat groups under `True`, and for padded ones under `False`.
-        weights: The weight of one label in each micro-batch, or `None` if the loss divides by the label count.
     """
 
     groups: list[Group]
     layouts: dict[bool, Layout]
-    weights: list[float] | None
 
 
 class Unpadder:
-    """Picks the cheapest exact way to run each window, and logs its choice once.
-
-    Attributes:
-        by_label: Every label weighs the same, even where the loop would weigh micro-batches equally.
-    """
+    """Picks the cheapest exact way to run each window, and logs its choice once."""
 
     def __init__(self, trainer: LoopTrainer, log_once: OnceLogger) -> None:
         self._trainer, self._log_once, self._ranks = trainer, log_once, Collectives(trainer.accelerator)
-        self.by_label = False
         self._unsupported: str | None = None
         self._cache: list[tuple[Fingerprint, list[Group], list[Piece]]] = []
 
@@ -88,15 +81,12 @@ class Unpadder:
 
     # Training
 
-    def pieces(self, window: Window, adds_up: Callable[[Window], bool]) -> Sequence[Piece]:
-        """Regroup the window's rows. Every process must call this, and all get the same number of pieces.
-
-        `adds_up` tells whether the losses of a window's batches are divided by its label count.
-        """
+    def pieces(self, window: Window) -> Sequence[Piece]:
+        """Regroup the window's rows. Every process must call this, and all get the same number of pieces."""
         optimizations, grouping, length = self._optimizations(window.batches), None, len(window.batches)
         if optimizations is not None:
             try:
-                grouping = self._grouping(optimizations, window, adds_up)
+                grouping = self._grouping(optimizations, window)
             except NotExact as error:
                 self._keeps_padding(optimizations, str(error))
         # This process can run as few pieces as it has groups, and as many as it has rows.
@@ -128,9 +118,7 @@ class Unpadder:
             )
         return find_rows(batches, optimizations.task, optimizations.model, keep_all_tokens=optimizations.is_sft)
 
-    def _grouping(
-        self, optimizations: Optimizations, window: Window, adds_up: Callable[[Window], bool]
-    ) -> _Grouping | None:
+    def _grouping(self, optimizations: Optimizations, window: Window) -> _Grouping | None:
         rows = self._rows(optimizations, window.batches)
         if sum(map(len, rows)) == sum(batch["input_ids"].numel() for batch in window.batches):
             self._log_once.info(
@@ -138,21 +126,19 @@ class Unpadder:
             )
             return None
         layouts = self._layouts(optimizations, rows)
-        weights = None if self._loss_adds_up(optimizations, window, rows, adds_up) else self._weights(window, rows)
-        # A piece's loss is one mean, so its labels must weigh the same.
-        pools: dict[tuple[float, bool], list[Row]] = defaultdict(list)
+        pools: dict[bool, list[Row]] = defaultdict(list)
         for row in rows:
-            if weights is None or row.labels:
-                label_weight = weights[row.batch] if weights else 1
-                can_be_flat = True in layouts and len(row) <= optimizations.span
-                pools[label_weight, can_be_flat].append(row)
+            if row.labels or window.num_items is not None:  # TRL counts the tokens of a row without labels too.
+                pools[True in layouts and len(row) <= optimizations.span].append(row)
+        if not pools:
+            raise NotExact("a window has no label")
         budget, slack = self._sizes(optimizations, window, rows)
         groups = [
             group
-            for (_, flat), pool in pools.items()
+            for flat, pool in pools.items()
             for group in (packed(pool, budget) if flat else by_length(pool, budget, slack))
         ]
-        return _Grouping(groups, layouts, weights)
+        return _Grouping(groups, layouts)
 
     def _layouts(self, optimizations: Optimizations, rows: Sequence[Row]) -> dict[bool, Layout]:
         """The layouts that these rows need, keyed by whether they are flat."""
@@ -171,28 +157,6 @@ class Unpadder:
             )
         return layouts
 
-    def _loss_adds_up(
-        self, optimizations: Optimizations, window: Window, rows: Sequence[Row], adds_up: Callable[[Window], bool]
-    ) -> bool:
-        if window.num_items is None or optimizations.fuses_head:
-            return window.num_items is not None
-        if optimizations.head is not None:
-            return optimizations.head.uses_count
-        # The model may be run to find out, so it is given little.
-        shortest = min((row for row in rows if row.labels), key=len)
-        sample, _ = optimizations.builder.piece(window.batches, [shortest], Layout(False, "restart"))
-        return adds_up(Window([sample, sample], window.num_items))
-
-    def _weights(self, window: Window, rows: Sequence[Row]) -> list[float]:
-        if self.by_label:
-            return [1 / sum(row.labels for row in rows)] * len(window.batches)
-        counts: Counter[int] = Counter()
-        for row in rows:
-            counts[row.batch] += row.labels
-        if not all(counts[index] for index in range(len(window.batches))):
-            raise NotExact("a micro-batch has no label")
-        return [1 / (counts[index] * len(window.batches)) for index in range(len(window.batches))]
-
     def _sizes(self, optimizations: Optimizations, window: Window, rows: Sequence[Row]) -> tuple[int, int]:
         """The most tokens in a piece, and the most padding. No piece is larger than the largest micro-batch."""
         hidden, on_cpu = (
@@ -205,15 +169,13 @@ class Unpadder:
         return budget, _PIECE_COST["cpu" if on_cpu else "other"] // hidden
 
     def _regrouped(self, optimizations: Optimizations, window: Window, grouping: _Grouping) -> list[Piece]:
-        groups, weights, length = grouping.groups, grouping.weights, len(window.batches)
+        groups, length = grouping.groups, len(window.batches)
         pieces = []
         for number, group in enumerate(groups, 1):
             inputs, context = optimizations.builder.piece(window.batches, group.rows, grouping.layouts[group.flat])
-            # The loop gives pieces whose losses are means 1 / len(groups) each.
-            factor = sum(weights[row.batch] * row.labels for row in group.rows) * len(groups) if weights else 1
             # The pieces are spread evenly over the drawn micro-batches, and the last piece goes with the last of those.
             index = math.ceil(number * length / len(groups)) - 1
-            pieces.append(Piece(inputs, index, factor, partial(_both, optimizations.applied, context), regrouped=True))
+            pieces.append(Piece(inputs, index, partial(_both, optimizations.applied, context)))
         return pieces
 
     def _keeps_padding(self, optimizations: Optimizations, reason: str) -> None:

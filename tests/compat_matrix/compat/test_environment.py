@@ -39,5 +39,6 @@ def test_doctor(capsys, record_property):
     assert report["versions"]["transformers"] == transformers.__version__
     assert [check["detail"] for check in report["checks"] if not check["ok"]] == []
     assert status == 0
-    for task, check in zip(["plain", "causal"], report["checks"][2:], strict=True):
-        assert ("Trainer is" in check["detail"]) == stock.wrong_gradient(task, short_window=True)
+    plain, causal = report["checks"][2:]
+    assert "Trainer is" in plain["detail"]  # Its loss is a mean over tokens, and it takes no count of them.
+    assert ("Trainer is" in causal["detail"]) == stock.wrong_gradient("causal", short_window=True)

@@ -33,16 +33,6 @@ def _isolated():
         yield
 
 
-class Even(Case):
-    """Before 4.46 `train()` weighs micro-batches equally, which is right only if their labels are as many."""
-
-    def data(self):
-        rows = super().data()
-        if self.task != "causal" or stock.since("4.46"):
-            return rows
-        return [{**row, "labels": [-100] * (len(row["labels"]) - 3) + row["input_ids"][-3:]} for row in rows]
-
-
 ADAM = {"max_grad_norm": 0.5, "warmup_steps": 2, "logging_steps": 1}
 SET_UPS = {
     "causal": ("causal", LoopTrainer, {}),
@@ -58,7 +48,7 @@ SET_UPS = {
 def test_one_call_per_window_gives_train_s_weights_and_log(name):
     task, base, changes = SET_UPS[name]
     # The windows have 3, 3 and 1 batches.
-    case = Even(task, ADAM, rows=28, dropout=0.0, subclass=in_order).but(**changes)
+    case = Case(task, ADAM, rows=28, dropout=0.0, subclass=in_order).but(**changes)
     trained = case.train(base)
     with opened(case, base) as session:
         fed(session, calls_of(case))
@@ -72,7 +62,7 @@ def test_one_call_per_window_gives_train_s_weights_and_log(name):
 @pytest.mark.parametrize("name", list(SET_UPS)[:-1])
 def test_several_calls_give_them_to_rounding(name, call_size):
     task, base, changes = SET_UPS[name]
-    case = Even(task, CASE.options, rows=24, dropout=0.0, subclass=in_order).but(**changes)
+    case = Case(task, CASE.options, rows=24, dropout=0.0, subclass=in_order).but(**changes)
     session = fed(opened(case, base, 4), calls_of(case), call_size)
     assert error(case, session.model, case.train(base).model) < 1e-4
 

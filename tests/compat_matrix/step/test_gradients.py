@@ -13,7 +13,7 @@ from tests.harness.stock import needs
 from tests.harness.tasks import TASKS, with_lora
 
 SHAPES = {
-    "even": ({"rows": 22}, {}),
+    "even": ({"rows": 24}, {}),
     "short_window": ({}, {"short_window": True}),
     "stream_tail": ({"stream": True, "max_steps": 6}, {"short_window": True, "stream": True}),
 }
@@ -140,8 +140,8 @@ def test_a_compiled_function_may_use_the_count():
     assert_matches_plain_loop(sgd_case("plain", rows=28, wrap=lambda model: Wrapper(model, use)))
 
 
-@pytest.mark.parametrize(("task", "extra_passes"), [("causal", 0), ("classifier", 2 * stock.drops_count("classifier"))])
-def test_asking_a_model_about_the_count_is_free_or_done_once(task, extra_passes):
+@pytest.mark.parametrize("task", TASKS)
+def test_finding_out_what_a_model_s_loss_is_takes_no_extra_pass(task):
     modes = []
 
     def note_passes(model):
@@ -149,7 +149,7 @@ def test_asking_a_model_about_the_count_is_free_or_done_once(task, extra_passes)
         return model
 
     sgd_case(task, wrap=note_passes).train(LoopTrainer)
-    assert (modes.count(True), modes.count(False)) == (14, extra_passes)
+    assert modes == [True] * 14
 
 
 def own_mean_loss(declared):
@@ -165,17 +165,11 @@ def own_mean_loss(declared):
     return subclass
 
 
-def test_own_mean_loss_is_averaged_once_declared(caplog):
-    case = sgd_case("plain", wrap=lambda model: Wrapper(model, USES["divides"]), subclass=own_mean_loss(False))
-    assert_matches_plain_loop(case)
-    assert "does not seem to divide" not in caplog.text
-
-
-@needs("4.47", "**kwargs taken as accepting the count")
-def test_own_mean_loss_is_not_added_up_in_silence(caplog):
-    case = sgd_case("plain", wrap=lambda model: Wrapper(model, USES["divides"]), subclass=own_mean_loss(None))
-    case.train(LoopTrainer)
-    assert caplog.text.count("does not seem to divide") == 1
+@pytest.mark.parametrize("declared", [None, False])
+def test_own_mean_loss_is_averaged(declared):
+    assert_matches_plain_loop(
+        sgd_case("plain", wrap=lambda model: Wrapper(model, USES["divides"]), subclass=own_mean_loss(declared))
+    )
 
 
 @needs("4.48.1", "a release that scales a kwargs model's loss rightly")
@@ -183,12 +177,12 @@ def test_declaring_the_loss_scaled_gives_stock_weights_back():
     def declared(base):
         return type("Declared", (in_order(base),), {"loss_is_scaled_for_ga": True})
 
-    case = sgd_case("plain", rows=22, wrap=lambda model: Wrapper(model, USES["ignores"]), subclass=declared)
+    case = sgd_case("plain", rows=24, wrap=lambda model: Wrapper(model, USES["ignores"]), subclass=declared)
     added_up = case.but(learning_rate=0.1 / 3)
     assert error(case, added_up.train(LoopTrainer).model, plain_loop(case)[0]) < 1e-5
 
 
-def test_own_backward_is_right_or_warned_about(caplog):
+def test_own_backward_is_right():
     def subclass(base):
         class Direct(in_order(base)):
             def training_step(self, model, inputs, *count):
@@ -199,13 +193,7 @@ def test_own_backward_is_right_or_warned_about(caplog):
 
         return Direct
 
-    case = sgd_case("plain", rows=22 if stock.since("4.46") else 26, subclass=subclass)
-    if stock.between("4.46.2", "4.48") or stock.between("5.2", "5.5.4"):
-        case.train(LoopTrainer)
-        assert "training_step does its own backward pass" in caplog.text
-    else:
-        assert_matches_plain_loop(case)
-        assert "training_step does its own backward pass" not in caplog.text
+    assert_matches_plain_loop(sgd_case("plain", rows=22, subclass=subclass))
 
 
 def test_accelerate_is_left_as_stock_set_it():

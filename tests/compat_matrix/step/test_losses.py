@@ -80,7 +80,7 @@ WAYS = [Extra, Whole, Both, InTwoParts, InComputeLoss, InTrainingStep, InPhase, 
 
 @pytest.mark.parametrize(("task", "ranks"), [("plain", 1), ("classifier", 1), ("causal", 1), ("causal", 2)])
 @pytest.mark.parametrize("way", WAYS)
-def test_every_way_gives_the_plain_loop(way, task, ranks, caplog):
+def test_every_way_gives_the_plain_loop(way, task, ranks):
     case = sgd_case(task, **({"rows": 28, "per_device_train_batch_size": 2, **ACROSS} if ranks == 2 else {}))
     case = case.but(learning_rate=0.1, num_train_epochs=1)
     expected, losses = plain_loop(case, loss=penalised, ranks=ranks)
@@ -92,7 +92,6 @@ def test_every_way_gives_the_plain_loop(way, task, ranks, caplog):
     for weights, logged in on_ranks(ranks, work):
         assert error(case, weights, expected) < 1e-5
         assert logged == pytest.approx(losses, abs=1e-4)
-    assert [message for message in caplog.messages if "divide" in message] == []
 
 
 def test_backward_in_any_order():

@@ -16,8 +16,11 @@ from tests.harness.ranks import on_two_ranks
 @pytest.mark.skipif(stock.between("4.46.2", "4.46.3"), reason="this release's processes drift apart")
 @pytest.mark.parametrize("task", ["plain", "causal"])
 def test_same_as_stock(task):
+    if task == "causal" and not ACROSS:
+        pytest.skip("this release can't count the labels of all processes")
+
     def work(rank):
-        case = Case(task, {"per_device_train_batch_size": 2, "eval_strategy": "epoch"}, rows=24)
+        case = Case(task, {"per_device_train_batch_size": 2, "eval_strategy": "epoch", **ACROSS}, rows=24)
         trainer = compare(case).trainer
         return trainer.model_wrapped.process_group.size(), type(trainer.model_wrapped).__name__
 

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from looptrainer import compat
-from looptrainer._step.label_weights import weighted
+from looptrainer._loss.declarations import EQUAL_MEAN
+from looptrainer._loss.terms import Kind, Term
+from looptrainer._loss.trace import declare_term, untraced
 
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
@@ -23,20 +25,20 @@ LossFunction = Callable[[torch.nn.Module, Any], Any]
 
 
 @dataclass(frozen=True)
-class BatchWeight:
-    """What a mean over one micro-batch is multiplied by.
+class HookContext:
+    """Where the hooks are running.
 
     Attributes:
-        in_loss: From the label count that `compute_loss` got, the factor for a mean in its result.
-        in_window: The batch's weight in its window, which is also the weight of its metrics.
         trains: Whether gradients are being computed.
-        factor: What the loop multiplies the batch's loss by afterwards, and so its metrics' weight too.
+        record: Logs a name and a value, and is told whether that is a term of the loss.
+        inner: What the trainer's own `compute_loss` returns, if that is settled and must not be traced.
+        length: The micro-batches in the window.
     """
 
-    in_loss: Callable[[Any], Any]
-    in_window: Callable[[], Any]
     trains: bool
-    factor: float = 1
+    record: Callable[[str, Any, bool], None]
+    inner: Term | None = None
+    length: int = 1
 
 
 class LossHooks:
@@ -60,16 +62,16 @@ class LossHooks:
         overridden = self._trainer._loop_overrides(*HOOKS)
         return overridden if self.loss_fn is None else list(dict.fromkeys(["loss_and_metrics", *overridden]))
 
-    def in_step(self, weight: BatchWeight) -> AbstractContextManager[None]:
+    def in_step(self, context: HookContext) -> AbstractContextManager[None]:
         """Around a micro-batch of training."""
         if self.names:
-            return self._required(weight)
-        return self.applied(weight) if self._trainer._loop_overrides("compute_loss") else nullcontext()
+            return self._required(context)
+        return self.applied(context) if self._trainer._loop_overrides("compute_loss") else nullcontext()
 
     @contextmanager
-    def _required(self, weight: BatchWeight) -> Iterator[None]:
+    def _required(self, context: HookContext) -> Iterator[None]:
         calls = self._calls
-        with self.applied(weight):
+        with self.applied(context):
             yield
         if self._calls == calls:
             raise RuntimeError(
@@ -78,7 +80,7 @@ class LossHooks:
             )
 
     @contextmanager
-    def applied(self, weight: BatchWeight) -> Iterator[None]:
+    def applied(self, context: HookContext) -> Iterator[None]:
         plain = self._trainer.compute_loss
 
         def unless_backpropagated(*args: Any, **kwargs: Any) -> Any:
@@ -86,17 +88,16 @@ class LossHooks:
             backwards, loss = self.backward_calls, plain(*args, **kwargs)
             if self.backward_calls == backwards or not torch.is_tensor(loss) or loss.requires_grad:
                 return loss
-            stand_in = self._term("compute_loss", loss, weight, backpropagated=True)
-            return weighted(stand_in, weight.in_loss(kwargs.get("num_items_in_batch")))
+            return self._term("compute_loss", loss, context, backpropagated=True)
 
         def with_hooks(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             # By keyword, as Trainer passes them.
             kwargs.update(zip(("return_outputs", "num_items_in_batch"), args, strict=False))
             if self._inside:
-                return self._inner_loss(partial(plain, model, inputs), weight, kwargs)
+                return self._inner_loss(partial(plain, model, inputs), context, kwargs)
             self._inside, self._calls, self._count = True, self._calls + 1, kwargs.get("num_items_in_batch")
             try:
-                loss, outputs = self._total(plain, weight, model, inputs, kwargs)
+                loss, outputs = self._total(plain, context, model, inputs, kwargs)
             finally:
                 self._inside = False
             return (loss, outputs) if kwargs.get("return_outputs") else loss
@@ -104,39 +105,49 @@ class LossHooks:
         with compat.compute_loss_replaced(self._trainer, with_hooks if self.names else unless_backpropagated):
             yield
 
-    def _inner_loss(self, plain: Callable[..., Any], weight: BatchWeight, kwargs: dict[str, Any]) -> Any:
+    @contextmanager
+    def called_anew(self) -> Iterator[None]:
+        """For a probe, which may begin while a hook is running and must run that hook again."""
+        before, self._inside = (self._inside, self._count, self._calls, self.backward_calls), False
+        try:
+            yield
+        finally:
+            self._inside, self._count, self._calls, self.backward_calls = before
+
+    def _inner_loss(self, plain: Callable[..., Any], context: HookContext, kwargs: dict[str, Any]) -> Any:
         """`compute_loss` for a hook, which expects a mean. GRPO's, for one, is its share of the window in any case."""
-        if not compat.declared_scaling(self._trainer) or kwargs.get("num_items_in_batch") is not None:
+        if context.inner is None:
             return plain(**kwargs)
-        result, share = plain(**{**kwargs, **compat.count_keyword(self._count)}), weight.in_loss(self._count)
-        inverse = torch.where(share > 0, 1 / share, 0.0) if torch.is_tensor(share) else 1 / share
-        if kwargs.get("return_outputs"):
-            return weighted(result[0], inverse), *result[1:]
-        return weighted(result, inverse)
+        if context.inner.kind is not Kind.SCALED or kwargs.get("num_items_in_batch") is not None:
+            return _as_declared(partial(plain, **kwargs), context.inner)
+        return _as_declared(
+            partial(plain, **{**kwargs, **compat.count_keyword(self._count)}), EQUAL_MEAN, context.length
+        )
 
     def _total(
-        self, plain: Any, weight: BatchWeight, model: Any, inputs: Any, kwargs: dict[str, Any]
+        self, plain: Any, context: HookContext, model: Any, inputs: Any, kwargs: dict[str, Any]
     ) -> tuple[Any, Any]:
-        extra, count = "extra_losses" in self.names, kwargs.get("num_items_in_batch")
+        extra = "extra_losses" in self.names
         wants_outputs = extra or kwargs.get("return_outputs", False)
         original, backwards = copy.copy(inputs), self.backward_calls  # The loss may pop the labels.
         if "loss_and_metrics" in self.names:
-            mean, outputs = self._whole_loss(weight, model, inputs, wants_outputs)
-            loss = weighted(mean, weight.in_loss(count))
+            loss, outputs = self._whole_loss(context, model, inputs, wants_outputs)
         else:
-            loss, outputs = self._with_outputs(
-                partial(plain, model, inputs, **{**kwargs, "return_outputs": True}), model, extra and weight.trains
-            )
+            compute_loss = partial(plain, model, inputs, **{**kwargs, "return_outputs": True})
+            if context.inner is not None:
+                compute_loss = partial(_as_declared, compute_loss, context.inner)
+            loss, outputs = self._with_outputs(compute_loss, model, extra and context.trains)
             if self.backward_calls > backwards and not loss.requires_grad:
-                loss = weighted(self._term("compute_loss", loss, weight, True), weight.in_loss(count))
+                loss = self._term("compute_loss", loss, context, True)
         if extra:
-            for term in self._extra_terms(weight, original, outputs):
-                loss = loss + weighted(term, weight.in_loss(count))
+            loss = loss if loss.ndim == 0 else loss.mean()
+            for term in self._extra_terms(context, original, outputs):
+                loss = loss + term
         return loss, {} if outputs is None else outputs
 
     def _with_outputs(self, compute_loss: Callable[[], Any], model: Any, for_gradients: bool) -> tuple[Any, Any]:
         """The loss and the model's outputs. Outputs of a pass without gradients are computed again with them."""
-        redo = for_gradients and compat.may_detach_outputs(self._trainer)
+        redo = for_gradients and torch.is_grad_enabled() and compat.may_detach_outputs(self._trainer)
         calls: list[tuple[Any, Any, Any]] = []
 
         def keep_if_detached(inputs: Any, outputs: Any) -> None:
@@ -156,12 +167,13 @@ class LossHooks:
         return loss, next((model(*args, **kwargs) for args, kwargs, given in calls if given is outputs), outputs)
 
     def _whole_loss(
-        self, weight: BatchWeight, model: Any, inputs: Any, wants_outputs: bool
+        self, context: HookContext, model: Any, inputs: Any, wants_outputs: bool
     ) -> tuple[torch.Tensor, Any]:
         first: list[Any] = []
+        trains = context.trains and torch.is_grad_enabled()  # A probe has no gradients.
 
         def keep_first(_: Any, outputs: Any) -> None:
-            if not first and (torch.is_grad_enabled() or not weight.trains):
+            if not first and (torch.is_grad_enabled() or not trains):
                 first.append({"logits": outputs} if torch.is_tensor(outputs) else outputs)
 
         backwards = self.backward_calls
@@ -172,12 +184,12 @@ class LossHooks:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise TypeError(f"loss_and_metrics() must return (loss, dict of metrics), not {result!r:.80}.")
         for name, value in result[1].items():
-            self._trainer.record_metric(name, value, weight.in_window() * weight.factor)
-        return self._term("loss_and_metrics", result[0], weight, self.backward_calls > backwards), next(
+            context.record(name, value, False)
+        return self._term("loss_and_metrics", result[0], context, self.backward_calls > backwards), next(
             iter(first), None
         )
 
-    def _extra_terms(self, weight: BatchWeight, inputs: Any, outputs: Any) -> Iterator[torch.Tensor]:
+    def _extra_terms(self, context: HookContext, inputs: Any, outputs: Any) -> Iterator[torch.Tensor]:
         if outputs is None and "loss_and_metrics" in self.names:
             raise RuntimeError(
                 "extra_losses() needs outputs, but loss_and_metrics() never called the model it was given."
@@ -187,18 +199,18 @@ class LossHooks:
         if not isinstance(terms, Mapping):
             raise TypeError(f"extra_losses() must return a dict of named losses, not {terms!r:.80}.")
         for name, value in terms.items():
-            term = self._term(f"extra_losses()[{name!r}]", value, weight, self.backward_calls > backwards)
-            self._trainer.record_metric(name, term, weight.in_window() * weight.factor)
+            term = self._term(f"extra_losses()[{name!r}]", value, context, self.backward_calls > backwards)
+            context.record(name, term, True)
             yield term
 
-    def _term(self, source: str, value: Any, weight: BatchWeight, backpropagated: bool) -> torch.Tensor:
+    def _term(self, source: str, value: Any, context: HookContext, backpropagated: bool) -> torch.Tensor:
         if not isinstance(value, (torch.Tensor, int, float)):
             raise TypeError(f"The loss from {source} must be a tensor, not {value!r:.60}.")
         term = torch.as_tensor(value, device=None if torch.is_tensor(value) else self._trainer.args.device)
         if term.numel() not in (1, self._trainer.args.n_gpu) or not term.numel():  # DataParallel gives one per GPU
             raise TypeError(f"The loss from {source} must be the batch's mean, but it has shape {tuple(term.shape)}.")
         term = (term if term.is_floating_point() else term.float()).mean()
-        if term.requires_grad or not weight.trains:
+        if term.requires_grad or not context.trains or not torch.is_grad_enabled():
             return term
         if not backpropagated:
             raise RuntimeError(
@@ -207,3 +219,11 @@ class LossHooks:
                 "self.backward() first. To log a value only, use record_metric()."
             )
         return term.requires_grad_().clone()  # Trainer's training_step will call backward on it, to no effect
+
+
+def _as_declared(compute_loss: Callable[[], Any], term: Term, factor: int = 1) -> Any:
+    with untraced():
+        result = compute_loss()
+        loss = (result[0] if isinstance(result, tuple) else result) * factor
+    declare_term(loss, term)
+    return (loss, *result[1:]) if isinstance(result, tuple) else loss

@@ -1,0 +1,161 @@
+"""What tracing a loss needs of torch, and how a loss is shown a micro-batch as if it were the whole window."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import PreTrainedModel
+
+from looptrainer._compat.parallel import splits_model
+from looptrainer._compat.patching import patch_all, patch_attr
+from looptrainer._utils.models import uncompiled
+
+if TYPE_CHECKING:
+    from looptrainer.trainer import LoopTrainer
+
+_COMPILER: Any = getattr(torch, "compiler", None)
+is_compiling = getattr(_COMPILER, "is_compiling", lambda: False)  # It is there from torch 2.3.
+
+
+def current_function_mode() -> Any:
+    return torch.overrides._get_current_function_mode()
+
+
+class _Indexable(torch.Tensor):
+    """Early releases of torch 2 show a function mode `x[...]` only if `x` is of a subclass."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+@cache
+def hides_indexing() -> bool:
+    seen = []
+
+    class Listening(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    tensor = torch.zeros(1, device="cpu")
+    with Listening():
+        tensor[0]
+    return not seen
+
+
+def is_plain_tensor(tensor: torch.Tensor) -> bool:
+    return type(tensor) in (torch.Tensor, _Indexable)
+
+
+def show_indexing(tensor: torch.Tensor | None, shown: bool) -> None:
+    """Only where `hides_indexing`. The tensor's class is changed, and must be changed back when the trace ends."""
+    if tensor is not None and is_plain_tensor(tensor):
+        tensor.__class__ = _Indexable if shown else torch.Tensor
+
+
+def is_compiled(module: Any) -> bool:
+    return uncompiled(module) is not module or getattr(module, "_compiled_call_impl", None) is not None
+
+
+def _is_untraceable(trainer: LoopTrainer, model: Any) -> bool:
+    return trainer.args.n_gpu > 1 or any(map(is_compiled, (model, getattr(model, "module", None), trainer.model)))
+
+
+def untraceable_module(trainer: LoopTrainer, model: Any) -> list[Any]:
+    """The model, if it is compiled or runs in DataParallel's threads, and has a `forward` outside of that."""
+    is_wrapper = getattr(model, "_compiled_call_impl", None) is None
+    return [model] if _is_untraceable(trainer, model) and is_wrapper else []
+
+
+def backbone_of(module: Any) -> Any:
+    """What is under the head of a model from transformers. A model without a head is its own backbone."""
+    if not isinstance(module, PreTrainedModel):
+        return None
+    backbone = module.base_model
+    is_transformers = type(backbone).__module__.startswith("transformers.")
+    may_have_loss = "labels" in inspect.signature(type(backbone).forward).parameters
+    return backbone if is_transformers and not may_have_loss and not is_compiled(backbone) else None
+
+
+def outermost_eager_module(trainer: LoopTrainer, model: Any) -> Any:
+    """The module that a call of `run.model` and one of `self.model` both go through, if that can be watched."""
+    return model if _is_untraceable(trainer, model) else trainer.model
+
+
+def model_for_probe(trainer: LoopTrainer, model: Any) -> Any:
+    """DDP's wrapper would take an extra forward pass for the next step. A sharded model needs its wrapper."""
+    return uncompiled(model if splits_model(trainer) else trainer.model)
+
+
+@contextmanager
+def as_probe(trainer: LoopTrainer, rows: int) -> Iterator[None]:
+    """Run compiled code eagerly (from torch 2.6). A loss may divide by the configured batch size, so that is `rows`."""
+    with ExitStack() as stack:
+        stack.enter_context(patch_attr(trainer.args, "per_device_train_batch_size", rows))
+        if hasattr(_COMPILER, "set_stance"):
+            stack.enter_context(_COMPILER.set_stance("force_eager"))
+        yield
+
+
+def prepare_inputs_anew(trainer: LoopTrainer, inputs: Any) -> Any:
+    """By the class's method, as a replay may have replaced the instance's with one that counts its calls."""
+    return type(trainer)._prepare_inputs(trainer, inputs)
+
+
+def _with_real_value(function: Callable[[Any, Any], Any], reflected: bool = False) -> Any:
+    return lambda self, other: function(other, self.real_value) if reflected else function(self.real_value, other)
+
+
+class _AccumulationSteps(int):
+    """It is 1 to divide by. To count micro-batches with, by `%`, `//` or a comparison, it is the real number."""
+
+    real_value = 1
+    __eq__, __ne__, __sub__ = map(_with_real_value, (operator.eq, operator.ne, operator.sub))
+    __lt__, __le__, __gt__, __ge__ = map(_with_real_value, (operator.lt, operator.le, operator.gt, operator.ge))
+    __rmod__, __rfloordiv__ = _with_real_value(operator.mod, True), _with_real_value(operator.floordiv, True)
+
+    def __hash__(self) -> int:
+        return hash(self.real_value)
+
+
+class _ProcessCount(int):
+    """The real number, which a trace can tell from a constant of the same value."""
+
+
+def is_accumulation_count(value: Any) -> bool:
+    return isinstance(value, _AccumulationSteps)
+
+
+def is_process_count(value: Any) -> bool:
+    return isinstance(value, _ProcessCount)
+
+
+def real_accumulation_steps(trainer: LoopTrainer) -> int:
+    steps = trainer.args.gradient_accumulation_steps
+    return int(getattr(steps, "real_value", steps))
+
+
+@cache
+def _one_in_place_of(steps: int) -> int:
+    shown = _AccumulationSteps(1)
+    shown.real_value = steps
+    return shown
+
+
+def shown_as_whole_window(trainer: LoopTrainer, length: int, marks_processes: bool) -> AbstractContextManager[None]:
+    """Trainer's code and the user's scale a loss by these attributes, and neither has a hook to keep it from that."""
+    args, swaps = trainer.args, []
+    if (steps := real_accumulation_steps(trainer)) != 1 or length != 1:
+        swaps.append(patch_attr(args, "gradient_accumulation_steps", _one_in_place_of(steps)))
+        swaps.append(patch_attr(trainer, "current_gradient_accumulation_steps", _one_in_place_of(length)))
+    if getattr(args, "average_tokens_across_devices", False):
+        swaps.append(patch_attr(args, "average_tokens_across_devices", False))
+    if marks_processes and trainer.accelerator.num_processes > 1:
+        for state in (trainer.accelerator.state, args.distributed_state):
+            swaps.append(patch_attr(state, "num_processes", _ProcessCount(state.num_processes)))
+    return patch_all(swaps)

@@ -1,0 +1,219 @@
+"""Follow tensors that have been reduced over the batch, as they are scaled, divided and added up to a loss."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from looptrainer import compat
+from looptrainer._loss.counts import ROWS
+from looptrainer._loss.operations import Operation
+from looptrainer._loss.reductions import divided
+from looptrainer._loss.terms import Constant, Kind, PerRow, Reduced, Tag, Term, count_from
+from looptrainer._utils.batches import count_rows
+
+SAME_VALUE = frozenset(
+    [
+        "to",
+        "float",
+        "double",
+        "half",
+        "bfloat16",
+        "long",
+        "int",
+        "type",
+        "type_as",
+        "cpu",
+        "cuda",
+        "clone",
+        "detach",
+        "data",
+        "contiguous",
+        "view",
+        "reshape",
+        "flatten",
+        "squeeze",
+        "unsqueeze",
+        "requires_grad",
+        "nan_to_num",
+        "tensor",
+        "as_tensor",
+    ]
+)
+_EPSILON = 1e-3
+
+
+def terms_of(tensor: Any, tag: Tag | None) -> tuple[Term, ...]:
+    """Those of a tensor that is used as a loss, or as a part of one."""
+    if isinstance(tag, Reduced):
+        return tag.terms
+    if not isinstance(tag, PerRow):
+        return (Term(Kind.CONSTANT),)
+    term = Term(Kind.MEAN, ROWS) if tag.row is None else Term(Kind.SUM, by_row=True)
+    return (divided(replace(term, kind=Kind.SUM, count=None), tag.divisor) if tag.divisor else term,)
+
+
+def as_divisor(tensor: Any, tag: Tag | None) -> Term | None:
+    """If the tensor is a count of something in the batch, what a sum becomes when it is divided by it."""
+    if not isinstance(tag, Reduced) or tensor.numel() != 1 or tensor.requires_grad:
+        return None
+    if tag.as_count is not None:
+        return tag.as_count
+    kinds = {term.kind for term in tag.terms} - {Kind.CONSTANT}
+    if kinds == {Kind.SUM}:
+        return Term(Kind.MEAN, count_from(tag.recipe, lambda: tensor.reshape(())))
+    if kinds == {Kind.MEAN} and tag.terms[0].count is ROWS:
+        return Term(Kind.STATISTIC, _times_rows(tensor, tag))
+    return None
+
+
+def _times_rows(mean: torch.Tensor, tag: Reduced) -> Any:
+    count, rows = count_from(tag.recipe, None), tag.terms[0].sizes[0][0] if tag.terms[0].sizes else 1
+    predict = count.predict and (lambda batch: count.predict(batch) * count_rows(batch))  # type: ignore[misc]
+    return replace(count, predict=predict, measure=lambda: mean.reshape(()) * rows)
+
+
+def from_reduced(op: Operation) -> Tag:
+    """The result's tag, where the inputs have been reduced, or are single rows that are being added up."""
+    first, second = op.argument(0, "input"), op.argument(1, "other")
+    tag = op.tag(first)
+    if op.name in ("add", "sub", "rsub"):
+        return _added(op, first, second)
+    if op.name == "mul":
+        return _multiplied(op, first, second)
+    if op.name == "div" and "rounding_mode" not in op.kwargs:
+        return _divided(op, first, second)
+    if op.name in ("rdiv", "reciprocal") and (divisor := as_divisor(first, tag)) and op.tag(second) is None:
+        return Reduced((Term(Kind.STATISTIC),), op.batch, as_count=divisor, is_inverse=True)
+    if op.name in ("stack", "cat") and op.result.numel() == len(first):
+        parts = [(item, op.tag(item), 1) for item in first]
+        return Reduced(_joined(op, parts), op.batch, is_stacked=all(len(terms_of(*part[:2])) == 1 for part in parts))
+    if op.name == "where" and sum(op.tag(each) is not None for each in op.args[1:]) == 1:  # It guards against NaN.
+        return next(tag for each in op.args[1:] if (tag := op.tag(each)))
+    if isinstance(tag, Reduced):
+        if op.name in SAME_VALUE:
+            return replace(tag, recipe=op.recipe())
+        if op.name == "neg":
+            return _scaled(op, tag, -1, 1)
+        if op.name in ("sum", "mean") and (len(tag.terms) == 1 or op.result.ndim == 0):
+            return replace(
+                _scaled(op, tag, first.numel() if op.name == "mean" else 1, -1, note=False), is_stacked=False
+            )
+        if op.name in ("clamp", "max") and len(op.inputs) == 1 and (guarded := _guarded(op, first, tag)):
+            return guarded
+    return _statistic(op)
+
+
+def _statistic(op: Operation) -> Reduced:
+    return Reduced((Term(Kind.STATISTIC),), op.batch)
+
+
+def _guarded(op: Operation, count: torch.Tensor, tag: Reduced) -> Reduced | None:
+    """A count is kept from zero by a clamp or an epsilon. What weights the micro-batch is the count before that."""
+    divisor = as_divisor(count if op.first_before is None else op.first_before, tag)
+    return None if divisor is None else replace(tag, as_count=divisor, recipe=None)
+
+
+def _added(op: Operation, first: Any, second: Any) -> Tag:
+    tags = op.tag(first), op.tag(second)
+    if isinstance(tags[0], Reduced) and isinstance(second, (int, float)) and op.name == "add":
+        guarded = _guarded(op, first, tags[0]) if 0 < second <= _EPSILON and not first.requires_grad else None
+        if guarded or second == 0:
+            return guarded or replace(tags[0], recipe=op.recipe())
+    alpha = op.kwargs.get("alpha", 1)
+    signs = {"add": (1, alpha), "sub": (1, -alpha), "rsub": (-alpha, 1)}[op.name]
+    before = first if op.first_before is None else op.first_before
+    terms = _joined(op, [(before, tags[0], signs[0]), (second, tags[1], signs[1])])
+    if _is_one_sum(terms):
+        return Reduced((replace(terms[0], value=None, edge=None),), op.batch, op.recipe())
+    return Reduced(terms, op.batch, op.recipe()) if op.result.numel() == 1 else _statistic(op)
+
+
+def _is_one_sum(terms: Sequence[Term]) -> bool:
+    """The sums over the rows or the chunks of a loop are one sum, however many turns the loop has made."""
+    first = terms[0]
+    plain = all(term.kind is Kind.SUM and not term.factors for term in terms)
+    return plain and all((term.by_row, term.is_declared) == (first.by_row, first.is_declared) for term in terms)
+
+
+def _joined(op: Operation, parts: Sequence[tuple[Any, Tag | None, float]]) -> tuple[Term, ...]:
+    """The terms of all `parts`, each with its value and with the place where its gradient can be scaled."""
+    node, terms = op.result.grad_fn, []
+    for position, (operand, tag, sign) in enumerate(parts):
+        own = terms_of(operand, tag)
+        is_tensor = isinstance(operand, torch.Tensor)
+        edge = (node, position) if node is not None and is_tensor and operand.requires_grad else None
+        for term in own:
+            value = term.value if len(own) > 1 else operand.detach().sum() if is_tensor else operand
+            terms.append(replace(term, value=value * sign, edge=(term.edge if len(own) > 1 else None) or edge))
+    return tuple(terms)
+
+
+def _scaled(op: Operation, tag: Reduced, factor: Any, power: int, note: bool = True) -> Reduced:
+    """`factor` doesn't depend on the batch."""
+    is_tensor = isinstance(factor, torch.Tensor)
+    is_learned = is_tensor and factor.requires_grad
+    is_vector = is_tensor and factor.numel() > 1
+    if is_vector and len(tag.terms) > 1 and not (tag.is_stacked and factor.numel() == len(tag.terms)):
+        return _statistic(op)
+    terms = []
+    for position, term in enumerate(tag.terms):
+        own = factor.detach().flatten()[position if is_vector and tag.is_stacked else 0] if is_tensor else factor
+        changes: dict[str, Any] = {}
+        if len(tag.terms) > 1:
+            changes["value"] = term.value * own if power > 0 else term.value / own
+        if is_learned and not tag.is_stacked:
+            changes["edge"] = None  # The factor's own gradient is the sum of the terms, which must be weighted alike.
+        if compat.is_process_count(factor):
+            changes["times_processes"] = power > 0
+        elif not is_tensor and factor == 0:
+            changes |= {"kind": Kind.CONSTANT, "count": None}
+        elif note and not (is_learned or is_vector or compat.is_accumulation_count(factor)):
+            changes["factors"] = (*term.factors, (own, power))
+        terms.append(replace(term, **changes))
+    is_count = tag.as_count is not None
+    return replace(tag, terms=tuple(terms), batch=op.batch, recipe=None if is_count else op.recipe())
+
+
+def _is_constant(tag: Tag | None) -> bool:
+    return tag is None or isinstance(tag, Constant) or all(each.kind is Kind.CONSTANT for each in terms_of(None, tag))
+
+
+def _as_reduced(tensor: Any, tag: Tag | None) -> Reduced:
+    return tag if isinstance(tag, Reduced) else Reduced(terms_of(tensor, tag))
+
+
+def _multiplied(op: Operation, first: Any, second: Any) -> Tag:
+    for loss, other in ((first, second), (second, first)):
+        tag, other_tag = op.tag(loss), op.tag(other)
+        if not isinstance(tag, Reduced) or _is_constant(tag):
+            continue
+        if _is_constant(other_tag):
+            return _scaled(op, tag, other, 1)
+        if not isinstance(other_tag, Reduced) or other.requires_grad or other.numel() != 1:
+            continue
+        if other_tag.is_inverse and other_tag.as_count is not None:
+            return _over(op, tag, other, 1, other_tag.as_count)
+        kind = other_tag.terms[0].kind
+        if kind in (Kind.SUM, Kind.SHARE) and all(term.kind in (Kind.MEAN, Kind.HIDDEN) for term in tag.terms):
+            scaled = _scaled(op, tag, other, 1, note=False)  # A mean times its count is a sum again.
+            return replace(scaled, terms=tuple(replace(each, kind=kind, count=None) for each in scaled.terms))
+    return _statistic(op)
+
+
+def _divided(op: Operation, first: Any, second: Any) -> Tag:
+    tag, divisor_tag = _as_reduced(first, op.tag(first)), op.tag(second)
+    if _is_constant(divisor_tag):
+        return _scaled(op, tag, second, -1)
+    divisor = as_divisor(second, divisor_tag)
+    if divisor is not None and _is_constant(tag):
+        return Reduced((Term(Kind.STATISTIC),), op.batch, as_count=divisor, is_inverse=True)
+    return _statistic(op) if divisor is None else _over(op, tag, second, -1, divisor)
+
+
+def _over(op: Operation, tag: Reduced, factor: torch.Tensor, power: int, divisor: Term) -> Reduced:
+    scaled = _scaled(op, tag, factor, power, note=False)
+    return Reduced(tuple(divided(term, divisor) for term in scaled.terms), op.batch, is_stacked=tag.is_stacked)

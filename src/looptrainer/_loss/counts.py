@@ -1,0 +1,51 @@
+"""What a mean is taken over: rows, labels, or any number that can be computed from a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from looptrainer._utils.batches import count_labels, count_rows
+
+
+@dataclass(frozen=True, eq=False)
+class Count:
+    """The denominator of a mean.
+
+    Attributes:
+        name: It is the same in every micro-batch and on every process.
+        words: What the log calls it.
+        predict: Computes it from any batch without running the model, if that can be done.
+        measure: Gives its value in the micro-batch that it was seen in. Without this, `predict` is known to be right.
+        any_shape: `predict` has no size of one batch built in, so it is right for all if it is right for some.
+    """
+
+    name: str
+    words: str
+    predict: Callable[[Any], Any] | None
+    measure: Callable[[], Any] | None = None
+    any_shape: bool = True
+
+
+def _count_tokens(batch: Any) -> torch.Tensor | int:
+    tokens: torch.Tensor | int = (
+        batch["attention_mask"].sum() if "attention_mask" in batch else batch["input_ids"].numel()
+    )
+    return tokens
+
+
+ROWS = Count("rows", "rows", count_rows)
+MICRO_BATCHES = Count("micro-batches", "micro-batches of equal weight", lambda batch: 1)
+_TOKENS = Count("tokens", "tokens that are not padding", _count_tokens)
+_LABELS = {shift: Count("labels", "labels", partial(count_labels, shift=shift)) for shift in (False, True)}
+
+
+def declared_count(reduction: Any, shift: bool) -> Count:
+    """The count that a user has named, or has given as a function of the batch."""
+    if callable(reduction):
+        return Count("declared", "the count that was declared", reduction)
+    return {"rows": ROWS, "tokens": _TOKENS, "labels": _LABELS[shift]}[str(reduction)]

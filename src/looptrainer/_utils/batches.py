@@ -1,0 +1,34 @@
+"""Count what a collated batch holds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from transformers.trainer_pt_utils import find_batch_size
+
+IGNORED = -100
+
+
+def count_rows(batch: Any) -> int:
+    if isinstance(batch, Mapping):
+        for key in ("input_ids", "labels"):  # Another column, such as a picture's patches, may have other rows.
+            if torch.is_tensor(batch.get(key)) and batch[key].ndim:
+                return len(batch[key])
+    return int(find_batch_size(batch) or (len(batch) if isinstance(batch, list) else 1))
+
+
+def count_labels(batch: Any, shift: bool) -> torch.Tensor | int:
+    """The labels that are predicted, or the rows if it has no classes as labels. A causal LM's are `shift`ed."""
+    labels = batch.get("shift_labels", batch.get("labels")) if isinstance(batch, Mapping) else None
+    if not torch.is_tensor(labels) or labels.is_floating_point():
+        return count_rows(batch)
+    shifts = shift and labels.ndim > 1 and "shift_labels" not in batch
+    return (labels[..., 1:] if shifts else labels).ne(IGNORED).sum()
+
+
+def has_token_labels(batch: Any) -> bool:
+    """Whether rows can differ in their number of labels."""
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    return torch.is_tensor(labels) and labels.ndim > 1 and not labels.is_floating_point()
