@@ -97,6 +97,36 @@ def row_loop_stacked(logits, batch):
     return torch.stack([functional.cross_entropy(row[:-1], labels[1:]) for row, labels in pairs]).mean()
 
 
+def tasks(logits, batch):
+    total, task = 0, batch["input_ids"][:, 0] % 3
+    for number in range(3):
+        if (chosen := task == number).any():
+            total = total + (number + 1) * by_row(logits, batch)[chosen].mean()
+    return total
+
+
+def kept_rows(logits, batch):
+    losses = by_row(logits, batch)
+    kept = [losses[index] for index in range(len(losses)) if batch["w"][index] > 0.3]
+    return torch.stack(kept).mean() if kept else 0 * logits.sum()
+
+
+def rare_sum_first(logits, batch):
+    rare = batch["input_ids"] == 7
+    first = logits[rare].square().sum() / 50 if rare.any() else 0
+    return first + by_row(logits, batch).sum() / len(logits)
+
+
+def used_twice(logits, batch):
+    mean = by_row(logits, batch).sum() / len(logits)
+    return 0.5 * mean + 0.5 * (mean + entropy(logits, batch))
+
+
+def guarded(logits, batch):
+    loss = entropy(logits, batch)
+    return torch.where(loss.isnan(), torch.zeros_like(loss), loss)
+
+
 def in_place(logits, batch):
     loss = each(logits, batch).sum()
     loss /= scored(batch).sum()
@@ -156,6 +186,16 @@ TERMS = {
     "rows, stacked": row_loop_stacked,
     "elements": lambda logits, batch: functional.mse_loss(logits[:, 0], torch.ones_like(logits[:, 0])),
     "elements, in two steps": lambda logits, batch: logits[:, 1].square().mean(0).sum() / 8,
+    "over few positives": lambda logits, batch: (
+        each(logits, batch).sum() / 9 / (batch["input_ids"] < 3).logical_and(batch["attention_mask"]).sum().clamp(min=1)
+    ),
+    "added to each row": lambda logits, batch: (entropy(logits, batch) + 0.1 * by_row(logits, batch)).mean(),
+    "not NaN": lambda logits, batch: each(logits, batch).masked_fill(~scored(batch), torch.nan).nanmean(),
+    "guarded": guarded,
+    "tasks": tasks,
+    "kept rows": kept_rows,
+    "a rare sum first": rare_sum_first,
+    "used twice": used_twice,
     "a sum": lambda logits, batch: entropy(logits, batch, reduction="sum") / 50,
     "a sum, halved": lambda logits, batch: by_row(logits, batch).sum() / 2,
     "a mean times its rows": lambda logits, batch: by_row(logits, batch).mean() * len(logits) / 10,

@@ -6,10 +6,11 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from accelerate.utils import recursively_apply
 from transformers import PreTrainedModel
 
 from looptrainer._compat.parallel import splits_model
@@ -31,6 +32,23 @@ class _Indexable(torch.Tensor):
     """Early releases of torch 2 show a function mode `x[...]` only if `x` is of a subclass."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        with _as_plain(self):
+            return self.__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        with _as_plain(self):
+            return self.__reduce_ex__(protocol)
+
+
+@contextmanager
+def _as_plain(tensor: torch.Tensor) -> Iterator[None]:
+    tensor.__class__ = torch.Tensor
+    try:
+        yield
+    finally:
+        tensor.__class__ = _Indexable
 
 
 @cache
@@ -97,6 +115,11 @@ def as_probe(trainer: LoopTrainer, rows: int) -> Iterator[None]:
     """Run compiled code eagerly (from torch 2.6). A loss may divide by the configured batch size, so that is `rows`."""
     with ExitStack() as stack:
         stack.enter_context(patch_attr(trainer.args, "per_device_train_batch_size", rows))
+        if (processes := trainer.accelerator.num_processes) > 1:
+            # The others may not be probing, so what the loss gathers for a metric must not wait for them.
+            repeated = partial(recursively_apply, lambda tensor: torch.cat([torch.atleast_1d(tensor)] * processes))
+            stack.enter_context(patch_attr(trainer.accelerator, "gather", repeated))
+            stack.enter_context(patch_attr(trainer.accelerator, "reduce", lambda tensor, *args, **kwargs: tensor))
         if hasattr(_COMPILER, "set_stance"):
             stack.enter_context(_COMPILER.set_stance("force_eager"))
         yield

@@ -95,7 +95,10 @@ def from_reduced(op: Operation) -> Tag:
         return next(tag for each in op.args[1:] if (tag := op.tag(each)))
     if isinstance(tag, Reduced):
         if op.name in SAME_VALUE:
-            return replace(tag, recipe=op.recipe())
+            terms = (
+                tuple(replace(term, edge=None) for term in tag.terms) if op.name in ("detach", "data") else tag.terms
+            )
+            return replace(tag, terms=terms, recipe=op.recipe())  # An edge would keep the graph alive.
         if op.name == "neg":
             return _scaled(op, tag, -1, 1)
         if op.name in ("sum", "mean") and (len(tag.terms) == 1 or op.result.ndim == 0):
@@ -112,9 +115,29 @@ def _statistic(op: Operation) -> Reduced:
 
 
 def _guarded(op: Operation, count: torch.Tensor, tag: Reduced) -> Reduced | None:
-    """A count is kept from zero by a clamp or an epsilon. What weights the micro-batch is the count before that."""
+    """A count is kept from zero by a clamp or an epsilon. The window's total is of the counts before that."""
     divisor = as_divisor(count if op.first_before is None else op.first_before, tag)
-    return None if divisor is None else replace(tag, as_count=divisor, recipe=None)
+    return None if divisor is None else replace(tag, as_count=guarded_by(divisor, op.result), recipe=None)
+
+
+def guarded_by(divisor: Term, used: torch.Tensor) -> Term:
+    """The window is divided by the true counts, and the micro-batch has been divided by `used`."""
+    if divisor.kind is not Kind.MEAN or divisor.count is None:
+        return divisor
+    return replace(divisor, count=replace(divisor.count, guarded=lambda: used.reshape(())))
+
+
+def added_to_rows(op: Operation, tag: PerRow) -> PerRow:
+    """A loss has been added to each element of a tensor that still has its rows."""
+    parts = [
+        (each, op.tag(each), 1 if position == 0 or op.name == "add" else -1) for position, each in enumerate(op.args)
+    ]
+    scalars = [position for position, (each, own, _) in enumerate(parts) if isinstance(own, Reduced) and each.ndim == 0]
+    if len(parts) != 2 or len(scalars) != 1 or op.in_place or op.kwargs:
+        return tag
+    (position,), node = scalars, op.result.grad_fn
+    terms = _joined(op, [parts[position]], first_position=position)
+    return replace(tag, plus=(terms, (node, 1 - position) if parts[1 - position][0].requires_grad else None))
 
 
 def _added(op: Operation, first: Any, second: Any) -> Tag:
@@ -139,10 +162,10 @@ def _is_one_sum(terms: Sequence[Term]) -> bool:
     return plain and all((term.by_row, term.is_declared) == (first.by_row, first.is_declared) for term in terms)
 
 
-def _joined(op: Operation, parts: Sequence[tuple[Any, Tag | None, float]]) -> tuple[Term, ...]:
+def _joined(op: Operation, parts: Sequence[tuple[Any, Tag | None, float]], first_position: int = 0) -> tuple[Term, ...]:
     """The terms of all `parts`, each with its value and with the place where its gradient can be scaled."""
     node, terms = op.result.grad_fn, []
-    for position, (operand, tag, sign) in enumerate(parts):
+    for position, (operand, tag, sign) in enumerate(parts, first_position):
         own = terms_of(operand, tag)
         is_tensor = isinstance(operand, torch.Tensor)
         edge = (node, position) if node is not None and is_tensor and operand.requires_grad else None

@@ -21,6 +21,7 @@ class Count:
         words: What the log calls it.
         predict: Computes it from any batch without running the model, if that can be done.
         measure: Gives its value in the micro-batch that it was seen in. Without this, `predict` is known to be right.
+        guarded: Gives what the loss really divided by, if it kept the count from zero.
         any_shape: `predict` has no size of one batch built in, so it is right for all if it is right for some.
     """
 
@@ -29,6 +30,7 @@ class Count:
     predict: Callable[[Any], Any] | None
     measure: Callable[[], Any] | None = None
     any_shape: bool = True
+    guarded: Callable[[], Any] | None = None
 
 
 def _count_tokens(batch: Any) -> torch.Tensor | int:
@@ -38,6 +40,8 @@ def _count_tokens(batch: Any) -> torch.Tensor | int:
     return tokens
 
 
+# These name a count that has no recipe: one that is a tensor, and one that is a Python number.
+MEASURED, NUMBER = "measured", "number"
 ROWS = Count("rows", "rows", count_rows)
 MICRO_BATCHES = Count("micro-batches", "micro-batches of equal weight", lambda batch: 1)
 _TOKENS = Count("tokens", "tokens that are not padding", _count_tokens)

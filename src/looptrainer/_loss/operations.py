@@ -10,7 +10,7 @@ import torch
 
 from looptrainer._loss import recipes
 from looptrainer._loss.recipes import Recipe
-from looptrainer._loss.terms import Constant, Tag
+from looptrainer._loss.terms import Constant, PerRow, Reduced, Tag
 
 _SYNONYMS = {
     **dict.fromkeys(("radd", "iadd"), "add"),
@@ -19,7 +19,6 @@ _SYNONYMS = {
     **dict.fromkeys(("truediv", "itruediv", "idiv", "divide", "true_divide"), "div"),
     "rtruediv": "rdiv",
     "nansum": "sum",
-    "nanmean": "mean",
     "negative": "neg",
     "concat": "cat",
     **dict.fromkeys(("clamp_min", "clip", "maximum"), "clamp"),
@@ -86,7 +85,7 @@ class Operation:
 
         def recipe_of(value: Any) -> Any:
             tag = self.tag(value) if isinstance(value, torch.Tensor) else None
-            return value if tag is None or isinstance(tag, Constant) else tag.recipe
+            return tag.recipe if isinstance(tag, (PerRow, Reduced)) else value
 
         arguments = self.args, dict(self.kwargs)
         return recipes.recorded(function or self.function, self.name, arguments, self.in_place, recipe_of)

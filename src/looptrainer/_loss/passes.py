@@ -6,7 +6,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 import torch
 
@@ -15,7 +15,7 @@ from looptrainer._loss.hooks import LossHooks
 from looptrainer._loss.operations import MIXED
 from looptrainer._loss.probe import undecided
 from looptrainer._loss.reader import Reading
-from looptrainer._loss.side_effects import side_effects_undone
+from looptrainer._loss.side_effects import side_effects_undone, snapshot, unrecorded
 from looptrainer._loss.terms import PerRow
 from looptrainer._loss.totals import Outcome
 from looptrainer._loss.weights import LossWeights, Pass
@@ -43,6 +43,12 @@ def with_true_totals(phase: Phase) -> Phase:
     return cast("Phase", corrected)
 
 
+class LastPass(NamedTuple):
+    done: Pass
+    outcome: Outcome | None
+    is_exact: bool
+
+
 class LossScaler:
     """What the phases call to have their losses weighted.
 
@@ -64,14 +70,14 @@ class LossScaler:
         self._window: Window | None = None
         self._step_scope, self._following = ExitStack(), ExitStack()
         self._is_following = self._ran_default_pass = False
-        self._expects_backward = True
+        self._expects_backward = self._expects_second_run = True
         self._known: dict[str, float] | None = None
         self._gradients_before: list[torch.Tensor | None] | None = None
-        self._trains = True
+        self._trains, self._has_run_twice = True, False
         self._phase_pass: Pass | None = None
         self._phase_readings: dict[int, Reading] = {}
         self._phase_calls = 0
-        self.last: tuple[Pass, Outcome | None, bool] | None = None
+        self.last: LastPass | None = None
 
     # A step
 
@@ -109,30 +115,47 @@ class LossScaler:
             weights.current, self._known, self._gradients_before, self._trains = outer
 
     def _corrected(self, phase: Callable[[], torch.Tensor]) -> torch.Tensor:
-        loss, weights, step = phase(), self.weights, self._run.step
+        weights, step = self.weights, self._run.step
+        # A replay's second run would rewind the trainer's counters once more, and so leave none counted.
+        can_rewind = self._expects_second_run and not self._trainer._loop_parts.replay.enabled
+        rewind = snapshot(self._trainer, self._hooks.loss_fn) if can_rewind else None
+        loss, self._expects_second_run = phase(), self._expects_second_run and self._has_run_twice
         while (done := weights.current) is not None and not (self._window and step and step.interrupted):
             outcome = weights.settle(done)
             is_exact = outcome is None or outcome.factor == 1
             # A session can't take one call's gradient out again, and runs its whole window at the update.
-            is_final = weights.in_session and self._trains and self._gradients_before is not None
-            self.last = (done, outcome, is_exact or not is_final) if weights.in_session else None
-            if outcome is None or is_exact or is_final or (self._known is not None and outcome.factor is None):
+            is_left_to_session = weights.in_session and self._trains and self._gradients_before is not None
+            self.last = LastPass(done, outcome, is_exact or not is_left_to_session) if weights.in_session else None
+            if outcome is None or is_exact or is_left_to_session:
                 break
             if self._trains and compat.engine_updates(self._trainer):
                 raise undecided(f"{_UNKNOWN_TOTAL}, and DeepSpeed has made its update with an estimate")
             if outcome.factor is not None:
                 self._rescale(outcome.factor)
                 return loss * outcome.factor
-            if outcome.mispredicted:
-                self._log_once.warn(
-                    f"Each window is run twice, as {_UNKNOWN_TOTAL} and the loss has other terms beside it. To save "
-                    "that, tell looptrainer.declare_reduction a function of the batch that gives the count."
-                )
-            self._rescale(0)
-            weights.current, self._known = None, None if outcome.must_repeat else outcome.totals
-            with side_effects_undone(self._trainer, self._hooks.loss_fn):
-                loss = phase()
+            if self._known is not None:  # The counts are random, and a third run would come no closer.
+                break
+            loss = self._second_run(phase, outcome, rewind)
         return loss
+
+    def _second_run(
+        self, phase: Callable[[], torch.Tensor], outcome: Outcome, rewind: Callable[[], None] | None
+    ) -> torch.Tensor:
+        """Only one of the two runs leaves its side effects: the second, if the first can be rewound."""
+        if outcome.mispredicted:
+            self._expects_second_run = self._has_run_twice = True
+            self._log_once.warn(
+                f"Each window is run twice, as {_UNKNOWN_TOTAL} and the loss has other terms beside it. To save "
+                "that, tell looptrainer.declare_reduction a function of the batch that gives the count."
+            )
+        self._rescale(0)
+        self.weights.current, self._known = None, None if outcome.must_repeat else outcome.totals
+        if rewind is None:
+            with side_effects_undone(self._trainer, self._hooks.loss_fn):
+                return phase()
+        rewind()
+        with unrecorded(self._trainer):
+            return phase()
 
     def _rescale(self, factor: float) -> None:
         """Multiply the gradient that this pass has added."""

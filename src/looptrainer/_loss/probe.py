@@ -14,11 +14,15 @@ from typing import Any
 
 import torch
 
-from looptrainer._loss.counts import ROWS, Count
+from looptrainer._loss.counts import NUMBER, ROWS, Count
 from looptrainer._loss.terms import Kind, Term
 from looptrainer._utils.batches import count_rows, has_token_labels
 
 NumbersRead = Sequence[tuple[float, Term]]
+DOUBT = "doubt"  # The key of a doubtful term begins with this.
+# How much a sum and a mean grow when each row is doubled. The ranges allow for a loss that draws random numbers.
+_AS_A_SUM, _AS_A_MEAN = (1.6, 2.4), (0.7, 1.3)
+_EPSILON = 1e-3
 DECLARE = (
     'Declare it where it is computed: loss = looptrainer.declare_reduction(loss, "labels"), or "rows", "tokens" or '
     '"sum". For a model\'s own loss, give the trainer LoopOptions(loss_reduction="labels").'
@@ -49,7 +53,7 @@ def divided_by_label_count(term: Term, numbers_read: NumbersRead) -> bool:
 
 def as_mean(term: Term, numbers_read: NumbersRead) -> Term:
     """For a sum that is divided by a number which goes with the batch. That number is then the mean's count."""
-    count = 1 / abs(term.coefficient)
+    count = used = 1 / abs(term.coefficient)
     predict = None
     if known := _known_divisor(term, numbers_read):
         number, source = known
@@ -58,7 +62,7 @@ def as_mean(term: Term, numbers_read: NumbersRead) -> Term:
         elif source.predict is not None:
             predict = _times(source.predict, count / number)
     words = known[1].words if known else "a number that goes with the batch"
-    return replace(term, kind=Kind.MEAN, count=Count("number", words, predict, lambda: count, any_shape=False))
+    return replace(term, kind=Kind.MEAN, count=Count(NUMBER, words, predict, lambda: count, False, lambda: used))
 
 
 def _times(predict: Callable[[Any], Any], factor: Any) -> Callable[[Any], Any]:
@@ -69,7 +73,9 @@ def _known_divisor(term: Term, numbers_read: NumbersRead) -> tuple[float, Count]
     divisors = [factor if power < 0 else 1 / factor for factor, power in term.factors if not torch.is_tensor(factor)]
     read = [(number, meaning.count) for number, meaning in numbers_read if meaning.count is not None]
     for number, count in read:
-        if any(math.isclose(divisor, number or 1, abs_tol=1e-3) or divisor <= 1e-3 >= number for divisor in divisors):
+        # A count of 0 is guarded by max(count, 1) or by an epsilon.
+        guards = (number,) if number else (0, 1)
+        if any(math.isclose(divisor, each, abs_tol=_EPSILON) for divisor in divisors for each in guards):
             return number, count
     sizes = [(size, count) for size, count in term.sizes if size in divisors]
     return sizes[0] if sizes and sizes[0][1] is not ROWS else None
@@ -120,7 +126,7 @@ def verdict(key: str, term: Term, seen: Sequence[str], once: Observation, twice:
         return lambda term, _: term  # Its factor was a constant that happened to equal its rows.
     found = []
     for name, each in inner.items():
-        if name.startswith("doubt") and name in once.terms:
+        if name.startswith(DOUBT) and name in once.terms:
             each = _by_growth(once.terms[name], each, batch)(each, twice.numbers_read)
         elif each.kind is Kind.SUM and each.factors:
             each = as_mean(each, twice.numbers_read)
@@ -146,7 +152,7 @@ def _predicted_only(term: Term) -> Term:
         return replace(term, kind=Kind.MEAN, count=ROWS)
     if term.count is None or term.count.measure is None:
         return term
-    if term.count.name == "number" and term.count.predict is None:
+    if term.count.name == NUMBER and term.count.predict is None:
         return replace(term, count=ROWS)
     if term.count.predict is None or not term.count.any_shape:
         raise undecided("it is computed where it can't be seen, and is a mean over a count that can't be predicted")
@@ -159,15 +165,16 @@ def _by_growth(once: Term, twice: Term, batch: Any) -> Verdict:
         grows = abs(float(twice.coefficient)) > 1.5 * abs(float(once.coefficient))
         return lambda term, read: _as_sum(term, read) if grows else term
     if scales_with_rows and abs(float(twice.coefficient)) < abs(float(once.coefficient)):
-        return as_mean if not once.by_row else lambda term, read: _as_mean_of_rows(term, read)
+        return as_mean if not once.by_row else _as_mean_of_rows
     growth = float(twice.value) / float(once.value) if float(once.value) else math.nan
+    is_level = _AS_A_MEAN[0] < growth < _AS_A_MEAN[1]
     if math.isnan(growth) and once.kind is Kind.SUM:  # An empty mask tells nothing, but its count has been read.
         return lambda term, read: as_mean(term, read) if _known_divisor(term, read) else term
-    if 1.6 < growth < 2.4:
+    if _AS_A_SUM[0] < growth < _AS_A_SUM[1]:
         return _as_sum
-    if once.kind is Kind.HIDDEN and (math.isnan(growth) or (0.7 < growth < 1.3 and has_token_labels(batch))):
+    if once.kind is Kind.HIDDEN and (math.isnan(growth) or (is_level and has_token_labels(batch))):
         raise undecided("it is computed where it can't be seen, and may be a mean over labels or over rows")
-    if 0.7 < growth < 1.3:
+    if is_level:
         return lambda term, _: replace(term, kind=Kind.MEAN, count=ROWS)
     return lambda term, _: replace(term, kind=Kind.STATISTIC, count=None)
 

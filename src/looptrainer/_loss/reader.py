@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -48,6 +48,7 @@ class Reading:
     has_own_step: bool = False
     keys: Keys = field(default_factory=Keys)
     backpropagated: list[torch.Tensor] = field(default_factory=list)
+    metrics: list[tuple[str, Any, bool]] = field(default_factory=list)
     settled: dict[object, Term] = field(default_factory=dict)
 
 
@@ -73,7 +74,7 @@ class TermReader:
         for key, term in doubts.items():
             if term.origin not in reading.settled:
                 reading.settled[term.origin] = self._settle(key, term, terms, reading, window)
-        return [_as_settled(term, reading) if term in doubts.values() else term for term in terms]
+        return [_as_settled(t, reading) if probe.is_doubtful(t, rows, trace.numbers_read) else t for t in terms]
 
     def _settle(self, key: str, term: Term, terms: Sequence[Term], reading: Reading, window: Sequence[Any]) -> Term:
         assert reading.trace is not None
@@ -89,7 +90,10 @@ class TermReader:
             once, twice = (self._observation(batch, reading) for batch in samples)
             if not all(math.isfinite(each.value) for each in once.terms.values() if each.kind is Kind.HIDDEN):
                 return term  # Nothing can be told from NaN, and an update that is made from it will be skipped.
-            self._verdicts[loss, key] = probe.verdict(key, term, seen, once, twice, reading.batch)
+            verdict = probe.verdict(key, term, seen, once, twice, reading.batch)
+            if term.by_row and key in once.terms and not once.terms[key].value:
+                return verdict(term, numbers_read)  # A loop that adds up to 0 has shown nothing, and is tried again.
+            self._verdicts[loss, key] = verdict
         return self._verdicts[loss, key](term, numbers_read)
 
     def _observation(self, batch: Any, reading: Reading) -> probe.Observation:
@@ -133,13 +137,23 @@ class TermReader:
         factors = (factor for term in terms if term.kind is Kind.MEAN for factor in term.factors)
         if steps == 1 or not any(type(number) is int and (number, power) == (steps, -1) for number, power in factors):
             return
-        for name, value in variables(self._trainer, self._hooks.loss_fn):
+        for name, value in _with_settings(variables(self._trainer, self._hooks.loss_fn), self._trainer.args):
             if type(value) is int and value == steps and _NAMES_ACCUMULATION.search(name):
                 raise probe.undecided(
                     f"it divides a mean by {steps}, which may be the accumulation steps that it has in `{name}`. "
                     "If so, drop that division, or divide by self.args.gradient_accumulation_steps."
                     " If not, declare the result"
                 )
+
+
+def _with_settings(named: Iterable[tuple[str, Any]], args: object) -> Iterator[tuple[str, Any]]:
+    """Also what is in a config, which may be a dict or any object."""
+    for name, value in named:
+        yield name, value
+        is_config = value is not args and not callable(value) and not name.startswith("_loop")
+        if is_config and not type(value).__module__.startswith(("transformers", "accelerate")):
+            settings = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+            yield from ((str(key), item) for key, item in settings.items())
 
 
 def _code_of(loss_fn: Any) -> Any:

@@ -15,6 +15,7 @@ import torch
 _MOST_OPERATIONS = 64
 _LARGEST_CONSTANT = 2**20
 _RANDOM = ("rand", "bernoulli", "dropout", "multinomial", "normal", "uniform")
+_PICKS = ("eq", "ne", "remainder", "mod")
 _NOT_SIZES = (-100, -2, -1, 0, 1)
 
 
@@ -23,7 +24,7 @@ class Recipe:
     """A function from a batch to a tensor.
 
     Attributes:
-        outline: Its operations and columns, without any number, so that it is the same for every batch.
+        outline: Its operations and columns, without any size, so that it is the same for every batch.
         columns: Those that it reads.
         any_shape: No number in it can be a size of the batch that it was recorded on.
     """
@@ -64,6 +65,16 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield value
 
 
+def _is_column_pick(name: str, template: Any) -> bool:
+    """As in `labels[:, 2]`."""
+    index = template[0][1] if name == "getitem" else None
+    return isinstance(index, tuple) and all(
+        type(each) is int or each in (slice(None), ...)
+        for each in index
+        if not isinstance(each, (Recipe, torch.Tensor))
+    )
+
+
 def recorded(
     function: Any, name: str, arguments: tuple[Any, Mapping[str, Any]], in_place: bool, recipe_of: Callable[[Any], Any]
 ) -> Recipe | None:
@@ -88,6 +99,12 @@ def recorded(
         return target
 
     has_size = any(type(leaf) is int and leaf not in _NOT_SIZES for leaf in leaves) or bool(constants)
-    outline = f"{name}({', '.join(part.outline for part in parts)})"
+    # The numbers that pick out a task or a class tell one mask from another. Any other may be a size.
+    picks = (
+        [repr(leaf) for leaf in leaves if type(leaf) is int]
+        if name in _PICKS or _is_column_pick(name, template)
+        else []
+    )
+    outline = f"{name}({', '.join([*(part.outline for part in parts), *picks])})"
     columns = frozenset().union(*(part.columns for part in parts))
     return Recipe(compute, outline, columns, operations, not has_size and all(part.any_shape for part in parts))

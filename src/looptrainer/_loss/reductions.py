@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from looptrainer._loss.counts import ROWS, Count
+from looptrainer._loss.counts import MEASURED, ROWS, Count
 from looptrainer._loss.operations import Operation
 from looptrainer._loss.terms import Kind, PerRow, Reduced, Tag, Term, count_from
-from looptrainer._utils.batches import IGNORED
+from looptrainer._utils.batches import IGNORED, count_rows
 
 _CLASS_LOSSES = ("cross_entropy", "nll_loss")
 _CONTRACTIONS = ("dot", "einsum", "matmul", "inner", "tensordot", "trace", "count_nonzero")
@@ -54,14 +54,30 @@ def from_rows(op: Operation, divisor: Term | None) -> Tag:
     inputs = [(tensor, tag) for tensor, tag in op.inputs if isinstance(tag, PerRow)]
     if op.name in _LINEAR and divisor is None:
         divisor = next((tag.divisor for _, tag in inputs if tag.divisor), None)
+    if op.name in ("add", "sub") and len(inputs) == 2 and _have_one_divisor(*(tag for _, tag in inputs)):
+        divisor = inputs[0][1].divisor
     if all(tag.row is not None for _, tag in inputs):
         return _from_single_rows(op, inputs, divisor)
     first, tag = next((tensor, tag) for tensor, tag in inputs if tag.row is None)
     if (row := _selected_row(op, first)) is not None:
         return PerRow(op.batch, divisor=divisor, row=row)
     if (term := _reduction(op, first, tag)) is not None:
+        if tag.plus is not None and term.kind is Kind.MEAN and op.result.ndim == 0:
+            return Reduced(_with_added_terms(op, term, *tag.plus), op.batch)
         return Reduced((divided(term, divisor) if divisor else term,), op.batch, op.recipe())
     return PerRow(op.batch, op.recipe(), _length(op, inputs), divisor)
+
+
+def _have_one_divisor(first: PerRow, second: PerRow) -> bool:
+    meanings = [
+        tag.divisor and (tag.divisor.kind, tag.divisor.count and tag.divisor.count.name) for tag in (first, second)
+    ]
+    return meanings[0] == meanings[1]
+
+
+def _with_added_terms(op: Operation, mean: Term, added: tuple[Term, ...], edge: Any) -> tuple[Term, ...]:
+    """The mean of `loss + per_row` is `loss` plus the mean of `per_row`."""
+    return replace(mean, value=op.result.detach() - sum(term.value for term in added), edge=edge), *added
 
 
 def divided(term: Term, divisor: Term) -> Term:
@@ -80,8 +96,9 @@ def _from_single_rows(op: Operation, inputs: list[tuple[torch.Tensor, PerRow]], 
     if not joins:
         return PerRow(op.batch, divisor=divisor, row=inputs[0][1].row)
     length = len(op.result) if op.result.ndim else 1
-    has_all_rows = op.name == "setitem" or (op.name == "stack" and length == op.rows)
-    return PerRow(op.batch, count=None if has_all_rows else count_from(None, lambda: length), divisor=divisor)
+    # The loop may have left rows out, so the length is measured, though it is most often the rows.
+    count = Count(MEASURED, "rows", count_rows if op.name == "stack" else None, lambda: length, any_shape=False)
+    return PerRow(op.batch, count=None if op.name == "setitem" else count, divisor=divisor)
 
 
 def _selected_row(op: Operation, source: torch.Tensor) -> int | None:
@@ -104,6 +121,9 @@ def _reduction(op: Operation, source: torch.Tensor, tag: PerRow) -> Term | None:
     if op.result.ndim and not (how in ("sum", "mean") and _reduces_rows(op, source, tag)):
         return None
     count = tag.count or ROWS
+    if how == "nanmean":
+        numbers = source.detach().isnan().logical_not().sum()
+        return Term(Kind.MEAN, count_from(None, lambda: numbers))
     if how in ("mean", "batchmean"):
         return Term(Kind.MEAN, _class_count(op) or count)
     if how == "sum" or op.name in _CONTRACTIONS:

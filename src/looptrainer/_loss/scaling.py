@@ -10,8 +10,8 @@ from typing import Any, cast
 
 import torch
 
-from looptrainer._loss.counts import ROWS, Count
-from looptrainer._loss.probe import undecided
+from looptrainer._loss.counts import MEASURED, NUMBER, ROWS, Count
+from looptrainer._loss.probe import DOUBT, undecided
 from looptrainer._loss.terms import Kind, Term
 
 CONSTANT_KEY = "constant"
@@ -33,7 +33,7 @@ class Keys:
         return self._keys[thing]
 
     def of_doubt(self, term: Term) -> str:
-        return self._numbered(term.origin, f"doubt {term.kind.name}{' by row' if term.by_row else ''}")
+        return self._numbered(term.origin, f"{DOUBT} {term.kind.name} {'by row' if term.by_row else term.site}")
 
     def of_term(self, term: Term) -> str:
         return self._numbered(term.origin, f"{term.kind.name} {term.count.name if term.count else ''}")
@@ -47,7 +47,9 @@ class Keys:
             return None
         if count.name in ("rows", "labels", "tokens", "micro-batches"):
             return count.name, count
-        return self._numbered(term.origin if count.name == "number" else count, count.name), count
+        if count.name not in (MEASURED, NUMBER):
+            return self._numbered(count, count.name), count
+        return self._numbered(term.origin if count.name == NUMBER else count, f"{MEASURED} {term.site}"), count
 
 
 class _WithValue(torch.autograd.Function):

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
+import random
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import CellType, ModuleType
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from looptrainer import compat
-from looptrainer._utils.rng import fork_rng
+from looptrainer._utils.rng import RNGState
 
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
@@ -23,6 +25,7 @@ _DEPTH = 4
 _MOST_ITEMS, _MOST_VALUES = 100_000, 2**26
 _LIBRARIES = ("torch", "transformers", "accelerate", "datasets", "deepspeed", "numpy", "looptrainer", "builtins")
 _METHODS = ("training_step", "compute_loss", "loss_and_metrics", "extra_losses", "_prepare_inputs")
+_LOOPS_OWN = {"current_flos", "control"}  # The loop changes these between two micro-batches, once.
 _NOT_STATE = ("train_dataset", "eval_dataset", "_parameters", "_modules")
 
 
@@ -83,17 +86,32 @@ class _Snapshot:
                 self._undo.append(lambda: thing.data.copy_(values) if thing.shape == values.shape else None)
             return ()
         if isinstance(thing, (dict, set, list, deque)) and len(thing) <= _MOST_ITEMS:
-            items = copy.copy(thing)
+            items = dict(thing.items()) if isinstance(thing, dict) else list(thing)
             self._undo.append(lambda: _refill(thing, items))
             return [value for key, value in thing.items() if _is_state(key)] if isinstance(thing, dict) else list(thing)
+        if isinstance(thing, np.ndarray) and thing.size <= _MOST_VALUES and thing.flags.writeable:
+            self._undo.append(partial(np.copyto, thing, thing.copy()))
+        elif isinstance(thing, torch.Generator):
+            self._undo.append(partial(thing.set_state, thing.get_state()))
+        elif type(thing) is random.Random:
+            self._undo.append(partial(thing.setstate, thing.getstate()))
+        elif isinstance(thing, np.random.Generator):
+            self._undo.append(partial(setattr, thing.bit_generator, "state", thing.bit_generator.state))
         if isinstance(thing, CellType):
             return self._copy_cell(thing)
         if inspect.isfunction(thing):
             return self._copy_variables(thing) if _is_users(thing) else ()
         if inspect.isclass(thing):
-            return [value for key, value in vars(thing).items() if _is_state(key)] if _is_users(thing) else ()
+            return self._copy_class(thing) if _is_users(thing) else ()
         is_state = isinstance(thing, torch.nn.Module) or _is_users(type(thing))
         return [vars(thing)] if is_state and hasattr(thing, "__dict__") else ()
+
+    def _copy_class(self, cls: type) -> Iterable[Any]:
+        attributes = {key: value for key, value in vars(cls).items() if _is_state(key)}
+        for key, value in attributes.items():
+            if type(value) in (int, float):
+                self._undo.append(partial(setattr, cls, key, value))
+        return attributes.values()
 
     def _copy_cell(self, cell: CellType) -> Iterable[Any]:
         try:
@@ -114,29 +132,45 @@ def _is_state(key: Any) -> bool:
 
 
 def _refill(container: Any, items: Any) -> None:
+    """Item by item, since a `Counter` adds in `update` and a model's output refuses it."""
     if isinstance(container, dict):
-        for key in container.keys() - items.keys():
+        for key in container.keys() - items.keys() - _LOOPS_OWN:
             del container[key]
-        container.update(items)
+        for key, value in items.items():
+            if (key not in container or container[key] is not value) and key not in _LOOPS_OWN:
+                container[key] = value
     else:
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(items)
 
 
+def snapshot(trainer: LoopTrainer, loss_fn: Any) -> Callable[[], None]:
+    """A function that puts back all that the loss could change from now on, the random generators included."""
+    found, rng = _Snapshot(), RNGState(trainer.args.device)
+    for root in (vars(trainer), *_functions(trainer, loss_fn), *filter(_is_users, type(trainer).__mro__)):
+        found.add(root)
+    for module in trainer.model.modules():
+        found.add(vars(module) if _is_users(type(module)) else module._buffers)
+
+    def restore() -> None:
+        found.restore()
+        rng.restore()
+
+    return restore
+
+
+@contextmanager
+def unrecorded(trainer: LoopTrainer) -> Iterator[None]:
+    with trainer._loop_state.metrics.redirected(), compat.log_replaced(trainer, lambda *args, **kwargs: None):
+        yield
+
+
 @contextmanager
 def side_effects_undone(trainer: LoopTrainer, loss_fn: Any) -> Iterator[None]:
     """Inside the block nothing is logged or recorded. What a loss writes to a file or a server can't be undone."""
-    snapshot = _Snapshot()
-    for root in (vars(trainer), *_functions(trainer, loss_fn), *filter(_is_users, type(trainer).__mro__)):
-        snapshot.add(root)
-    for module in trainer.model.modules():
-        snapshot.add(vars(module) if _is_users(type(module)) else module._buffers)
+    restore = snapshot(trainer, loss_fn)
     try:
-        with (
-            fork_rng(trainer.args.device),
-            trainer._loop_state.metrics.redirected(),
-            compat.log_replaced(trainer, lambda *args, **kwargs: None),
-        ):
+        with unrecorded(trainer):
             yield
     finally:
-        snapshot.restore()
+        restore()

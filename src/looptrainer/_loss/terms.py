@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from looptrainer._loss.counts import Count
+from looptrainer._loss.counts import MEASURED, Count
 from looptrainer._loss.recipes import Recipe
 
 
@@ -36,6 +36,7 @@ class Term:
         is_declared: Its kind was given, and is not to be doubted.
         value: Its part of the loss, once it has been added to another term.
         edge: The autograd node that added it, and the input that it was. Its gradient can be scaled there.
+        site: The line of the user's code that reduced it, by which it is recognised in another micro-batch.
         origin: It is the same object for all that is made from one reduction.
     """
 
@@ -48,12 +49,15 @@ class Term:
     is_declared: bool = False
     value: Any = None
     edge: tuple[Any, int] | None = None
+    site: str = ""
     origin: object = field(default_factory=object)
 
     @property
     def coefficient(self) -> Any:
+        """The product of the factors. One that is 0, as a weight is that warms up, is left out."""
         product = 1.0
-        for factor, power in self.factors:
+        for given, power in self.factors:
+            factor = given + (given == 0)
             product = product * factor if power > 0 else product / factor
         return product
 
@@ -68,6 +72,7 @@ class PerRow:
         count: What its length is, if a mask has selected its elements. Otherwise its size goes with the rows.
         divisor: A term that stands for a division which has been made before the reduction.
         row: The row that it is from, if it was taken out of the batch.
+        plus: Terms that have just been added to each element, and the edge by which the elements were added.
     """
 
     batch: int | None = None
@@ -75,6 +80,7 @@ class PerRow:
     count: Count | None = None
     divisor: Term | None = None
     row: int | None = None
+    plus: tuple[tuple[Term, ...], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,6 @@ Tag = PerRow | Reduced | Constant
 
 def count_from(recipe: Recipe | None, measure: Any) -> Count:
     if recipe is None:
-        return Count("measured", "a count that only running the loss can tell", None, measure)
+        return Count(MEASURED, "a count that only running the loss can tell", None, measure)
     words = f"a count that it takes from {' and '.join(sorted(recipe.columns))}"
     return Count(recipe.outline, words, recipe.compute, measure, recipe.any_shape)

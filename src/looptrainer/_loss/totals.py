@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from looptrainer._loss.counts import ROWS, Count
+from looptrainer._loss.counts import MEASURED, Count
+from looptrainer._loss.probe import undecided
 from looptrainer._utils.batches import count_rows
 from looptrainer._utils.distributed import Collectives
 
@@ -44,9 +45,18 @@ class WindowTotals:
     """
 
     def __init__(
-        self, batches: Sequence[Any], ranks: Collectives, device: torch.device, known: Mapping[str, float] | None
+        self,
+        batches: Sequence[Any],
+        ranks: Collectives,
+        device: torch.device,
+        known: Mapping[str, float] | None,
+        usual: Mapping[str, Count],
     ) -> None:
-        """`known` has the totals that an earlier pass over the same window has measured."""
+        """`known` has the totals that an earlier pass over the same window has measured.
+
+        The `usual` counts are exchanged with the first loss's, for metrics and for terms that only some batches have.
+        """
+        self._usual = usual
         self._batches, self._ranks, self._device = batches, ranks, device
         self._used: dict[str, Any] = dict(known or {})
         self._counts: dict[str, dict[int, Any]] = {}
@@ -58,7 +68,7 @@ class WindowTotals:
         """Note a micro-batch's counts. If it `exchanges`, every process must make its first call together."""
         self._of_loss.update(counts if is_loss else ())
         if exchanges and not self._exchanged:
-            counts = {ROWS.name: ROWS, **counts}  # A term that only some micro-batches have is most often by rows.
+            counts = {**self._usual, **counts}
         local = {}
         for key, count in counts.items():
             seen = self._counts.setdefault(key, {})
@@ -93,11 +103,12 @@ class WindowTotals:
         rows = [count_rows(batch) for batch in self._batches]
         return (own + (own == 0)) * (sum(rows) / rows[position])
 
-    def divisor(self, key: str, position: int) -> Any:
+    def divisor(self, key: str, count: Count, position: int) -> Any:
         """What the micro-batch's mean is divided by, given that processes are averaged. It is infinite for no item."""
-        own, total = self._counts[key][position] * self._ranks.count, self._used[key]
+        own = self._counts[key][position] if count.guarded is None else self._number(count.guarded())
+        own, total = own * self._ranks.count, self._used[key]
         if not torch.is_tensor(own):
-            return total / own if own else math.inf
+            return (total if torch.is_tensor(total) else total or own) / own if own else math.inf
         # `float / tensor` would multiply by the reciprocal, which rounds twice.
         total = total if torch.is_tensor(total) else torch.full_like(own, total)
         return torch.where(own != 0, torch.where(total != 0, total, own) / own, math.inf)
@@ -116,6 +127,7 @@ class WindowTotals:
                 used.append((key, number))
             else:
                 counts.setdefault(key, []).append(number)
+        _require_recognisable(counts)
         totals = {key: math.fsum(each) for key, each in counts.items()}
         factors = [(key, total / totals[key]) for key, total in used if totals[key]]
         wrong = frozenset(key for key, factor in factors if not math.isclose(factor, 1, rel_tol=_TOLERANCE))
@@ -125,6 +137,14 @@ class WindowTotals:
             factor = factors[0][1] if alike and factors[0][1] > 0 and not any(has_sums) else None
         is_uneven = any(min(each) != max(each) for each in counts.values())
         return Outcome(totals, wrong, None if any(repeats) else factor, is_uneven, any(repeats), all(remember))
+
+
+def _require_recognisable(counts: Mapping[str, list[float]]) -> None:
+    """Means without a recipe that come from one line are told apart by their order, so none may be left out."""
+    for key, each in counts.items():
+        name, _, number = key.rpartition(" ")
+        if name.startswith(MEASURED) and number != "1" and len(each) != len(counts.get(f"{name} 1", ())):
+            raise undecided("a loop makes a different number of means in each micro-batch, and they can't be matched")
 
 
 def _read(numbers: Mapping[Any, Any]) -> dict[Any, float]:

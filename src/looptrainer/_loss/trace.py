@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from looptrainer import compat
 from looptrainer._loss import recipes
-from looptrainer._loss.arithmetic import SAME_VALUE, as_divisor, from_reduced, terms_of
+from looptrainer._loss.arithmetic import SAME_VALUE, added_to_rows, as_divisor, from_reduced, guarded_by, terms_of
 from looptrainer._loss.counts import ROWS, declared_count
 from looptrainer._loss.operations import Operation, name_of
 from looptrainer._loss.reductions import from_rows
@@ -99,7 +101,7 @@ class Trace(TorchFunctionMode):
 
     def _show_indexing(self, shown: bool) -> bool:
         was_shown, self._shows_indexing = self._shows_indexing, shown
-        for reference, _ in self._tags.values() if shown != was_shown else ():
+        for reference, _ in list(self._tags.values()) if shown != was_shown else ():
             compat.show_indexing(reference(), shown)
         return was_shown
 
@@ -133,7 +135,8 @@ class Trace(TorchFunctionMode):
 
     def set(self, tensor: torch.Tensor, tag: Tag) -> None:
         if not isinstance(tensor, torch.nn.Parameter):
-            self._tags[id(tensor)] = weakref.ref(tensor), tag
+            # A tag can hold a part of the graph, so it goes when its tensor does.
+            self._tags[id(tensor)] = weakref.ref(tensor, partial(self._tags.pop, id(tensor))), tag
             if self._shows_indexing:
                 compat.show_indexing(tensor, True)
 
@@ -207,7 +210,7 @@ class Trace(TorchFunctionMode):
                 self._note_number(result, first)
         elif name == "grad":
             self._note_gradients(args[0], outputs, is_property=first is not None)
-        elif not name.startswith("new") and (inputs := self._inputs(name, args, kwargs) if inputs is None else inputs):
+        elif not _is_fresh(name, first) and (inputs := self._inputs(name, args, kwargs) if inputs is None else inputs):
             for position, output in enumerate(outputs):
                 operation = Operation(func, name, in_place, args, kwargs, output, inputs, before, self.rows)
                 self._note(operation, position if isinstance(result, (tuple, list)) else None, len(outputs))
@@ -229,7 +232,11 @@ class Trace(TorchFunctionMode):
             tag = Reduced((Term(Kind.STATISTIC),), op.batch)  # The other input was reduced in a way that wasn't seen.
         else:
             tag = from_rows(op, _divisor_of_rows(op, reduced))
-        if isinstance(tag, Reduced) and not reduced and tag.terms[0].count is ROWS:
+            if reduced and op.name in ("add", "sub") and isinstance(tag, PerRow):
+                tag = added_to_rows(op, tag)
+        if isinstance(tag, Reduced) and per_row:
+            tag = replace(tag, terms=tuple(each if each.site else replace(each, site=_site()) for each in tag.terms))
+        if isinstance(tag, Reduced) and not reduced and len(tag.terms) == 1 and tag.terms[0].count is ROWS:
             tag = replace(tag, terms=(replace(tag.terms[0], sizes=((self.rows, ROWS),)),))
         if position is not None and not isinstance(tag, Constant):
             tag = replace(tag, recipe=None)
@@ -248,7 +255,7 @@ class Trace(TorchFunctionMode):
         if meaning is None or meaning is _SHARE or not isinstance(tag, Reduced):
             return divisor
         safe = divisor.masked_fill(divisor == 0, 1)
-        self.set(safe, replace(tag, as_count=meaning))
+        self.set(safe, replace(tag, as_count=meaning if tag.as_count else guarded_by(meaning, safe)))
         return safe
 
     def _note_number(self, number: float, tensor: torch.Tensor | None) -> None:
@@ -288,6 +295,19 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, (tuple, list)):
         return [tensor for item in value if not isinstance(item, _ATOMS) for tensor in tensors_in(item)]
     return tensors_in(list(value.values())) if isinstance(value, Mapping) else []
+
+
+def _is_fresh(name: str, like: torch.Tensor | None) -> bool:
+    """Whether the call takes no more than a device and a type from its tensor, as `zeros_like(loss)` does."""
+    return name.startswith("new") or (name.endswith("_like") and like is not None and like.ndim == 0)
+
+
+def _site() -> str:
+    """The line that has called torch. It is only a name, which tells two terms apart when one of them is left out."""
+    frame: Any = inspect.currentframe()
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("looptrainer._loss", "torch.")):
+        frame = frame.f_back
+    return f"{frame.f_code.co_name}:{frame.f_lineno}"
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -20,7 +20,7 @@ import torch
 
 from looptrainer import compat
 from looptrainer._loss import declarations, report
-from looptrainer._loss.counts import declared_count
+from looptrainer._loss.counts import ROWS, declared_count
 from looptrainer._loss.hooks import HookContext, LossHooks
 from looptrainer._loss.probe import HiddenTerms, undecided
 from looptrainer._loss.reader import Reading, TermReader
@@ -142,7 +142,8 @@ class LossWeights:
             term, remembered = declarations.SCALED, None
         else:
             term = remembered.term if remembered else None
-        totals = WindowTotals(window.batches, self._ranks, trainer.args.device, known)
+        usual = {"rows": ROWS, **({"labels": declared_count("labels", self._shifts)} if self._hooks.names else {})}
+        totals = WindowTotals(window.batches, self._ranks, trainer.args.device, known, usual)
         trainers_weight = None
         if length not in self._compared_lengths and not (is_users or inner or self.in_session or self._reduction):
             self._compared_lengths.add(length)
@@ -195,12 +196,13 @@ class LossWeights:
             with (
                 nullcontext() if current.inner else compat.shown_as_whole_window(trainer, length, trace is not None),
                 compat.backward_replaced(trainer.accelerator, self._accelerator_backward),
-                self._hooks.in_step(HookContext(trains, self._record, current.inner, length))
+                self._hooks.in_step(HookContext(trains, self._keep_metric, current.inner, length))
                 if current.is_users
                 else nullcontext(),
                 nullcontext() if trace is None else self._tracing(trace, batch, count),
             ):
                 yield count
+                self._record_metrics(self.reading)
         finally:
             self.reading = outer
 
@@ -239,17 +241,23 @@ class LossWeights:
         reading = self.reading
         return nullcontext() if reading is None or reading.trace is None else reading.trace.paused()
 
-    def _record(self, name: str, value: Any, is_term: bool) -> None:
-        """Log a hook's number. A term is logged at its part of the window's loss."""
-        reading, current = self.reading, self.current
-        if reading is None or current is None or self._reader.observe is not None:
-            return
-        with self._paused():
-            basis = declared_term("labels" if not is_term and has_token_labels(reading.batch) else "rows", self._shifts)
-            weight = self.weigh(torch.ones((), device=self._trainer.args.device), reading, term=basis, is_loss=False)
-            if is_term and reading.trace is not None:
-                value = self.weigh(value.detach(), reading, traced=value, is_loss=False) / weight
-            self._trainer.record_metric(name, value, weight)
+    def _keep_metric(self, name: str, value: Any, is_term: bool) -> None:
+        """It waits until the loss has been weighted, because that must be first to exchange counts."""
+        if self.reading is not None and not self.is_probing:
+            self.reading.metrics.append((name, value.detach() if torch.is_tensor(value) else value, is_term))
+
+    def _record_metrics(self, reading: Reading) -> None:
+        """Log the hooks' numbers. A term is logged at its part of the window's loss."""
+        for name, value, is_term in reading.metrics:
+            with self._paused():
+                by_labels = not is_term and has_token_labels(reading.batch)
+                basis = declared_term("labels" if by_labels else "rows", self._shifts)
+                weight = self.weigh(
+                    torch.ones((), device=self._trainer.args.device), reading, term=basis, is_loss=False
+                )
+                is_weighted = is_term and reading.trace is not None
+                part = self.weigh(value, reading, is_loss=False) / weight if is_weighted else value
+                self._trainer.record_metric(name, part, weight)
 
     # Weighting
 
@@ -269,13 +277,13 @@ class LossWeights:
         if term is None and current.term is not None and current.term.count is None:  # This is the commonest case.
             divisor = applied / self._weight_without_count(current.term, current)
             if current.term.kind is not Kind.SCALED:
-                self._note(loss, [current.term], [divisor], current)
+                self._observe(loss, [current.term], [divisor], current)
             return weighted(loss, [current.term], [divisor])
         terms = [term] if term else self._terms(loss if traced is None else traced, reading, current)
         keyed = [reading.keys.of_count(each) for each in terms]
         is_counted = current.term is None or current.term.count is not None
         current.totals.add(dict(filter(None, keyed)), reading.position, exchanges=is_counted, is_loss=is_loss)
-        by_key = {key: current.totals.divisor(key, reading.position) for key, _ in filter(None, keyed)}
+        by_key = {key: current.totals.divisor(key, count, reading.position) for key, count in filter(None, keyed)}
         if applied != self.scale:
             by_key = {key: divisor * (applied / self.scale) for key, divisor in by_key.items()}
         divisors = [
@@ -284,7 +292,7 @@ class LossWeights:
         ]
         if is_loss and any(each.kind not in (Kind.SCALED, Kind.WEIGHTED) for each in terms):
             current.totals.has_sums |= any(each.kind in (Kind.SUM, Kind.SHARE) for each in terms)
-            self._note(loss, terms, divisors, current)
+            self._observe(loss, terms, divisors, current)
         return weighted(loss, terms, divisors)
 
     def _terms(self, loss: torch.Tensor, reading: Reading, current: Pass) -> Sequence[Term]:
@@ -312,7 +320,8 @@ class LossWeights:
         weight = current.share_factor if term.kind is Kind.SHARE else processes
         return self.scale * (weight / self._ranks.count if term.times_processes else weight)
 
-    def _note(self, loss: torch.Tensor, terms: Sequence[Term], divisors: Sequence[Any], current: Pass) -> None:
+    def _observe(self, loss: torch.Tensor, terms: Sequence[Term], divisors: Sequence[Any], current: Pass) -> None:
+        """Keep the terms, notice if a remembered loss has changed, and log or refuse what has been found."""
         trainer, is_first = self._trainer, not current.terms
         current.terms.append(terms if len(terms) == 1 else [replace(each, value=None, edge=None) for each in terms])
         if loss.requires_grad and (current.term is None or current.is_remembered):
@@ -350,7 +359,8 @@ class LossWeights:
             trainer_step(model, inputs, *compat.count_argument(count))
         with self._paused():
             own = reading.backpropagated[before:]
-            # Without a trace, a loss that has called `backward` itself can only be told from what it gave to that.
+            # The last is what Trainer has backpropagated. If the loss has called `backward` itself, that was a detached
+            # total, which only a trace can weight. Without one the earlier calls add up to the same.
             loss = own[-1] if reading.trace is not None or len(own) == 1 else torch.stack(own[:-1]).sum()
             if reading.trace is not None:
                 reading.trace.declare(loss, declarations.WEIGHTED)

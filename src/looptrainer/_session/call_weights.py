@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import math
 
+from looptrainer._loss.passes import LastPass
 from looptrainer._loss.scaling import CONSTANT_KEY
 from looptrainer._loss.terms import Kind
-from looptrainer._loss.totals import Outcome
-from looptrainer._loss.weights import Pass
 from looptrainer._utils.batches import count_labels, count_rows
 from looptrainer.run import Window
 
@@ -23,9 +22,9 @@ def sizes_of(window: Window, shift: bool) -> dict[str, float]:
     return {"labels": labels, "rows": sum(map(count_rows, window.batches))}
 
 
-def possible_bases(last: tuple[Pass, Outcome | None, bool] | None, sizes: dict[str, float]) -> list[str]:
+def possible_bases(last: LastPass | None, sizes: dict[str, float]) -> list[str]:
     """Those that fit the pass that a call has made."""
-    if last is None or not last[2]:
+    if last is None or not last.is_exact:
         return []
     done, outcome, _ = last
     kinds = {term.kind for terms in done.terms for term in terms} - {Kind.CONSTANT}

@@ -1,9 +1,12 @@
 """A window gives the update and the logged loss of the same loss on one large batch, whoever has written it."""
 
+import argparse
 import collections
 import logging
 import random
+import weakref
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -387,10 +390,10 @@ def test_a_reduction_that_doesn_t_exist_is_refused():
 
 def test_a_stored_copy_of_the_accumulation_steps_is_asked_about():
     class Own(LoopTrainer):
-        accumulation = 4
+        config = argparse.Namespace(accumulation=4)
 
         def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
-            return model_loss(model, inputs) / self.accumulation
+            return model_loss(model, inputs) / self.config.accumulation
 
     with pytest.raises(RuntimeError, match="accumulation steps that it has in `accumulation`"):
         case_of().train(Own)
@@ -499,3 +502,75 @@ def test_a_mean_s_count_takes_no_wait_for_the_device_in_a_micro_batch(monkeypatc
     for steps in (2, 6):
         case_of(losses.rows(2 * steps), steps=steps).train(by_compute_loss(loss))
     assert reads[2] == reads[6]
+
+
+def test_a_weight_that_warms_up_from_zero():
+    def loss(model, batch):
+        weight = (model.lm_head.weight[0, 0] != wide_llama().lm_head.weight[0, 0]).float()
+        return model_loss(model, batch) + weight * loss_of((0.1, "rows, by len"))(model, batch)
+
+    assert_as_one_batch(case_of(), by_compute_loss(loss), loss)
+
+
+def test_a_probe_leaves_counters_outputs_and_generators_as_they_were():
+    class Own(LoopTrainer):
+        calls = 0
+
+        def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
+            Own.calls += 1
+            self.counter["calls"] += 1
+            self.array += 1
+            self.outputs = model(inputs["input_ids"], inputs["attention_mask"])
+            self.drawn.append(torch.rand((), generator=self.generator).item())
+            return TERMS["rows, by len"](self.outputs.logits, inputs)
+
+    with isolated():
+        trainer, generator = case_of().build(Own), torch.Generator().manual_seed(0)
+        trainer.counter, trainer.array, trainer.drawn = collections.Counter(other=1), np.zeros(1), []
+        trainer.generator = torch.Generator().manual_seed(0)
+        trainer.train()
+    assert (Own.calls, trainer.counter, trainer.array[0]) == (7, {"other": 1, "calls": 7}, 7)
+    assert trainer.drawn == [torch.rand((), generator=generator).item() for _ in range(7)]
+
+
+def test_a_second_run_starts_from_the_state_before_the_first():
+    class Own(LoopTrainer):
+        calls = 0
+
+        def compute_loss(self, model, inputs, return_outputs=False, **kwargs):
+            self.calls += 1
+            in_step = self.calls <= 4 * (self.state.global_step + 1)
+            return loss(model, inputs) * in_step
+
+    loss = loss_of((1, "labels"), (0.1, "a mask from the outputs"))
+    assert_as_one_batch(case_of(), Own, loss)
+
+
+def test_a_probe_on_one_process_waits_for_no_other():
+    loss = loss_of((1, "a rare sum first"))
+
+    class Own(LoopTrainer):
+        def loss_and_metrics(self, model, inputs):
+            self.passes = getattr(self, "passes", 0) + 1
+            return loss(model, inputs), {"rows": self.accelerator.gather(torch.ones(1)).sum()}
+
+    assert_as_one_batch(case_of(losses.rows(24), steps=3), Own, loss, ranks=2)
+
+
+def test_a_metric_that_is_kept_keeps_no_graph_alive():
+    alive, kept = [], []
+
+    class Marker(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, logits):
+            ctx.marker = marker = torch.nn.Identity()
+            alive.append(weakref.ref(marker))
+            return logits.clone()
+
+    def loss(model, batch):
+        assert not any(reference() for reference in alive)
+        logits = logits_of(model, batch)
+        kept.append((1 - Marker.apply(logits).square().mean()).detach())
+        return entropy(logits, batch)
+
+    assert case_of().train(by_compute_loss(loss)).state.global_step == 2
