@@ -111,6 +111,46 @@ def kept_rows(logits, batch):
     return torch.stack(kept).mean() if kept else 0 * logits.sum()
 
 
+def skipping_loop(logits, batch):
+    losses = by_row(logits, batch)
+    kept = [weight * losses[index] for index, weight in enumerate(batch["w"].tolist()) if weight > 0.3]
+    return sum(kept) / len(kept) if kept else 0 * logits.sum()
+
+
+def counting_loop(read):
+    def term(logits, batch):
+        total, count = torch.tensor(0.0), 0
+        for row, labels in zip(logits[:, :-1], batch["labels"][:, 1:], strict=True):
+            total = total + functional.cross_entropy(row, labels, reduction="sum")
+            count = count + read((labels != -100).sum())
+        return total / count
+
+    return term
+
+
+def chunk_sums(logits, batch):
+    """Their number goes with the batch's size."""
+    pairs = zip(logits[:, :-1].flatten(0, 1).split(5), batch["labels"][:, 1:].flatten().split(5), strict=True)
+    return [functional.cross_entropy(*pair, reduction="sum") for pair in pairs]
+
+
+def chunks_of_positions(logits, batch):
+    sums, counts = each(logits, batch).chunk(3, 1), scored(batch).chunk(3, 1)
+    return sum(part.sum() for part in sums) / sum(part.sum().item() for part in counts)
+
+
+def in_slots(logits, batch):
+    parts = torch.zeros(3)
+    parts[0] = entropy(logits, batch)
+    parts[1] += by_row(logits, batch).mean()
+    parts[1] *= 0.5
+    return parts.sum()
+
+
+def by_dot(logits, batch):
+    return torch.stack([entropy(logits, batch), by_row(logits, batch).mean()]).dot(torch.tensor([0.3, 0.7]))
+
+
 def rare_sum_first(logits, batch):
     rare = batch["input_ids"] == 7
     first = logits[rare].square().sum() / 50 if rare.any() else 0
@@ -194,6 +234,27 @@ TERMS = {
     "guarded": guarded,
     "tasks": tasks,
     "kept rows": kept_rows,
+    "rows, some skipped": skipping_loop,
+    "labels, counted by row": counting_loop(lambda count: count),
+    "labels, counted by row and item": counting_loop(torch.Tensor.item),
+    "labels, each row divided": lambda logits, batch: sum(
+        row.sum() / scored(batch).sum() for row in each(logits, batch)
+    ),
+    "labels, in chunks": lambda logits, batch: (
+        sum(chunk_sums(logits, batch), torch.zeros(())) / int(scored(batch).sum())
+    ),
+    "labels, each chunk divided": lambda logits, batch: sum(
+        one / scored(batch).sum() for one in chunk_sums(logits, batch)
+    ),
+    "labels, by two means": lambda logits, batch: each(logits, batch).mean() / scored(batch).float().mean(),
+    "guarded by max": lambda logits, batch: (
+        (by_row(logits, batch) * (batch["w"] > 0.5)).sum() / max(1, (batch["w"] > 0.5).sum())
+    ),
+    "a sum, in a loop after a mean": lambda logits, batch: sum(by_row(logits, batch) / 20, entropy(logits, batch)),
+    "a constant in between": lambda logits, batch: entropy(logits, batch) + 0.5 + by_row(logits, batch).mean(),
+    "labels, in chunks of positions": chunks_of_positions,
+    "in slots": in_slots,
+    "by a dot product": by_dot,
     "a rare sum first": rare_sum_first,
     "used twice": used_twice,
     "a sum": lambda logits, batch: entropy(logits, batch, reduction="sum") / 50,

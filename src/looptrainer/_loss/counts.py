@@ -22,6 +22,7 @@ class Count:
         predict: Computes it from any batch without running the model, if that can be done.
         measure: Gives its value in the micro-batch that it was seen in. Without this, `predict` is known to be right.
         guarded: Gives what the loss really divided by, if it kept the count from zero.
+        identity: Within a micro-batch it is equal for one count that is used several times, as by a loop over chunks.
         any_shape: `predict` has no size of one batch built in, so it is right for all if it is right for some.
     """
 
@@ -31,6 +32,7 @@ class Count:
     measure: Callable[[], Any] | None = None
     any_shape: bool = True
     guarded: Callable[[], Any] | None = None
+    identity: object = None
 
 
 def _count_tokens(batch: Any) -> torch.Tensor | int:
@@ -40,16 +42,26 @@ def _count_tokens(batch: Any) -> torch.Tensor | int:
     return tokens
 
 
-# These name a count that has no recipe: one that is a tensor, and one that is a Python number.
-MEASURED, NUMBER = "measured", "number"
+# The name of a count that has no recipe begins with this.
+MEASURED = "measured"
 ROWS = Count("rows", "rows", count_rows)
 MICRO_BATCHES = Count("micro-batches", "micro-batches of equal weight", lambda batch: 1)
 _TOKENS = Count("tokens", "tokens that are not padding", _count_tokens)
 _LABELS = {shift: Count("labels", "labels", partial(count_labels, shift=shift)) for shift in (False, True)}
 
 
+def _name_of(function: Any) -> str:
+    """A loop over tasks makes a new function for each, and they differ only in the values that they hold."""
+    held = [*getattr(function, "args", ()), *getattr(function, "keywords", {}).values()]
+    function = getattr(function, "func", function)
+    held += getattr(function, "__defaults__", None) or ()
+    held += [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+    line = function.__code__.co_firstlineno if hasattr(function, "__code__") else ""
+    return f"{line} {[each for each in held if isinstance(each, (int, str))]}"
+
+
 def declared_count(reduction: Any, shift: bool) -> Count:
     """The count that a user has named, or has given as a function of the batch."""
     if callable(reduction):
-        return Count("declared", "the count that was declared", reduction)
+        return Count(f"declared {_name_of(reduction)}", "the count that was declared", reduction)
     return {"rows": ROWS, "tokens": _TOKENS, "labels": _LABELS[shift]}[str(reduction)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +43,14 @@ def name_of(function: Any) -> tuple[str, bool]:
         return function.__self__.__name__ if hasattr(function.__self__, "__name__") else "", False
     in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
     return _SYNONYMS.get(name.strip("_"), name.strip("_")), in_place
+
+
+def call_site() -> str:
+    """The line that has called torch. It is a name by which a step of the loss is recognised in another micro-batch."""
+    frame: Any = inspect.currentframe()
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("looptrainer._loss", "torch.")):
+        frame = frame.f_back
+    return f"{frame.f_code.co_name}:{frame.f_lineno}"
 
 
 @dataclass

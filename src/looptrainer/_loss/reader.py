@@ -69,11 +69,13 @@ class TermReader:
         trace = reading.trace
         assert trace is not None
         terms = [_with_label_count(term, trace) for term in trace.terms(loss)]
+        has_read_zero = any(number == 0 for number, _ in trace.numbers_read)
         rows = count_rows(reading.batch)
-        doubts = {reading.keys.of_doubt(t): t for t in terms if probe.is_doubtful(t, rows, trace.numbers_read)}
-        for key, term in doubts.items():
-            if term.origin not in reading.settled:
-                reading.settled[term.origin] = self._settle(key, term, terms, reading, window)
+        for term in terms:
+            if probe.is_doubtful(term, rows, trace.numbers_read) and term.origin not in reading.settled:
+                # Only the value of what was divided tells whether a count of 0 was its count.
+                asked = _with_dividend(term, with_values(loss, terms)) if has_read_zero else term
+                reading.settled[term.origin] = self._settle(reading.keys.of_doubt(term), asked, terms, reading, window)
         return [_as_settled(t, reading) if probe.is_doubtful(t, rows, trace.numbers_read) else t for t in terms]
 
     def _settle(self, key: str, term: Term, terms: Sequence[Term], reading: Reading, window: Sequence[Any]) -> Term:
@@ -86,8 +88,7 @@ class TermReader:
             seen = list(_by_key(terms, Keys(), rows, numbers_read))
             # A loss over no label is 0 or NaN whatever it is.
             labelled = (each for each in (reading.batch, *window) if count_labels(each, self._shifts_labels))
-            samples = probe.sample_batches(next(labelled, reading.batch))
-            once, twice = (self._observation(batch, reading) for batch in samples)
+            once, twice = self._observations(key, next(labelled, reading.batch), reading)
             if not all(math.isfinite(each.value) for each in once.terms.values() if each.kind is Kind.HIDDEN):
                 return term  # Nothing can be told from NaN, and an update that is made from it will be skipped.
             verdict = probe.verdict(key, term, seen, once, twice, reading.batch)
@@ -95,6 +96,15 @@ class TermReader:
                 return verdict(term, numbers_read)  # A loop that adds up to 0 has shown nothing, and is tried again.
             self._verdicts[loss, key] = verdict
         return self._verdicts[loss, key](term, numbers_read)
+
+    def _observations(self, key: str, batch: Any, reading: Reading) -> tuple[probe.Observation, probe.Observation]:
+        """On a part of the batch, or on all of it if the term is made by rows that the part has left out."""
+        for whole in (False, True):
+            samples = probe.sample_batches(batch, whole)
+            once = self._observation(samples[0], reading)
+            if key in once.terms or Kind.HIDDEN.name in key or count_rows(samples[0]) == count_rows(batch):
+                break
+        return once, self._observation(samples[1], reading)
 
     def _observation(self, batch: Any, reading: Reading) -> probe.Observation:
         """Run the loss on `batch` without gradients, dropout or compilation, and undo what else it does."""
@@ -135,7 +145,9 @@ class TermReader:
     def refuse_stored_accumulation(self, terms: Sequence[Term], steps: int) -> None:
         """The loss is shown one accumulation step, but it may have kept the real number somewhere else."""
         factors = (factor for term in terms if term.kind is Kind.MEAN for factor in term.factors)
-        if steps == 1 or not any(type(number) is int and (number, power) == (steps, -1) for number, power in factors):
+        if steps == 1 or not any(
+            type(each.number) is int and (each.number, each.power) == (steps, -1) for each in factors
+        ):
             return
         for name, value in _with_settings(variables(self._trainer, self._hooks.loss_fn), self._trainer.args):
             if type(value) is int and value == steps and _NAMES_ACCUMULATION.search(name):
@@ -166,6 +178,13 @@ def _with_label_count(term: Term, trace: Trace) -> Term:
     return replace(term, kind=Kind.SHARE) if is_share else term
 
 
+def _with_dividend(term: Term, terms: Sequence[Term]) -> Term:
+    """Its value becomes that of all the terms that were divided together with it, as a loop's chunks are."""
+    divisions = [factor for factor in term.factors if factor.power < 0]
+    together = (each for each in terms if any(factor in each.factors for factor in divisions))
+    return replace(term, value=sum(abs(each.value) for each in together))
+
+
 def _as_settled(term: Term, reading: Reading) -> Term:
     settled = reading.settled[term.origin]
     return replace(term, kind=settled.kind, count=settled.count)
@@ -177,4 +196,9 @@ def _by_key(terms: Sequence[Term], keys: Keys, rows: int, numbers_read: probe.Nu
             return keys.of_doubt(term)
         return keys.of_term(term)
 
-    return {key(term): term for term in terms}
+    found: dict[str, Term] = {}
+    for term in terms:
+        first = found.setdefault(name := key(term), term)
+        if first is not term and term.by_row and first.value is not None:
+            found[name] = replace(first, value=first.value + term.value)
+    return found

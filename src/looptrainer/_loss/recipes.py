@@ -6,7 +6,7 @@ That is how a mask's sum over the whole window is known while only the first mic
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any
 
@@ -26,6 +26,7 @@ class Recipe:
     Attributes:
         outline: Its operations and columns, without any size, so that it is the same for every batch.
         columns: Those that it reads.
+        exact: The outline with all its numbers. Two recipes of one batch that agree in it give the same tensor.
         any_shape: No number in it can be a size of the batch that it was recorded on.
     """
 
@@ -34,17 +35,21 @@ class Recipe:
     columns: frozenset[str]
     operations: int = 0
     any_shape: bool = True
+    exact: str = ""
 
-    def then(self, name: str, function: Callable[[Any], Any]) -> Recipe:
+    def then(self, name: str, function: Callable[[Any], Any], detail: object = "") -> Recipe:
         compute = self.compute
-        outline = f"{name}({self.outline})"
-        return Recipe(
-            lambda batch: function(compute(batch)), outline, self.columns, self.operations + 1, self.any_shape
+        return replace(
+            self,
+            compute=lambda batch: function(compute(batch)),
+            outline=f"{name}({self.outline})",
+            exact=f"{name}({self.exact} {detail})",
+            operations=self.operations + 1,
         )
 
 
 def column(key: str) -> Recipe:
-    return Recipe(itemgetter(key), key, frozenset([key]))
+    return Recipe(itemgetter(key), key, frozenset([key]), exact=key)
 
 
 def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
@@ -99,12 +104,15 @@ def recorded(
         return target
 
     has_size = any(type(leaf) is int and leaf not in _NOT_SIZES for leaf in leaves) or bool(constants)
-    # The numbers that pick out a task or a class tell one mask from another. Any other may be a size.
-    picks = (
-        [repr(leaf) for leaf in leaves if type(leaf) is int]
-        if name in _PICKS or _is_column_pick(name, template)
-        else []
-    )
+    # The numbers that pick out a task or a class tell one mask from another. Any other integer may be a size.
+    is_pick = name in _PICKS or _is_column_pick(name, template)
+    picks = [repr(leaf) for leaf in leaves if type(leaf) is int] if is_pick else []
     outline = f"{name}({', '.join([*(part.outline for part in parts), *picks])})"
     columns = frozenset().union(*(part.columns for part in parts))
-    return Recipe(compute, outline, columns, operations, not has_size and all(part.any_shape for part in parts))
+    any_shape = not has_size and all(part.any_shape for part in parts)
+    exact = f"{name}{[_exactly(leaf) for leaf in leaves]}"
+    return Recipe(compute, outline, columns, operations, any_shape, exact)
+
+
+def _exactly(leaf: Any) -> Any:
+    return hash(leaf.exact) if isinstance(leaf, Recipe) else id(leaf) if isinstance(leaf, torch.Tensor) else leaf

@@ -64,8 +64,17 @@ def from_rows(op: Operation, divisor: Term | None) -> Tag:
     if (term := _reduction(op, first, tag)) is not None:
         if tag.plus is not None and term.kind is Kind.MEAN and op.result.ndim == 0:
             return Reduced(_with_added_terms(op, term, *tag.plus), op.batch)
-        return Reduced((divided(term, divisor) if divisor else term,), op.batch, op.recipe())
+        as_count = _mean_as_count(op, first, tag) if op.name == "mean" else None
+        return Reduced((divided(term, divisor) if divisor else term,), op.batch, op.recipe(), as_count)
     return PerRow(op.batch, op.recipe(), _length(op, inputs), divisor)
+
+
+def _mean_as_count(op: Operation, source: torch.Tensor, tag: PerRow) -> Term | None:
+    """`(x * m).mean() / m.mean()` is a mean over the sum of `m`."""
+    if op.result.requires_grad or op.result.ndim or tag.count is not None:
+        return None
+    mean, size = op.result.detach(), source.numel()
+    return Term(Kind.STATISTIC, count_from(tag.recipe and tag.recipe.then("sum", torch.sum), lambda: mean * size))
 
 
 def _have_one_divisor(first: PerRow, second: PerRow) -> bool:
@@ -82,9 +91,11 @@ def _with_added_terms(op: Operation, mean: Term, added: tuple[Term, ...], edge: 
 
 def divided(term: Term, divisor: Term) -> Term:
     """`divisor` has the kind and the count that a sum gets when it is divided by it."""
+    if term.kind is Kind.CONSTANT and not term.has_gradient:  # It is the zero that a total has started from.
+        return term
     if divisor.kind in (Kind.SHARE, Kind.WEIGHTED) and term.kind is not Kind.CONSTANT:
         return replace(term, kind=divisor.kind, count=None)
-    by_mean = divisor.kind is Kind.STATISTIC and divisor.count is not None  # As in (x * m).mean() / m.mean().
+    by_mean = divisor.kind is Kind.STATISTIC and divisor.count is not None
     if (term.kind is Kind.MEAN and term.count is ROWS) if by_mean else term.kind in (Kind.SUM, Kind.HIDDEN):
         return replace(term, kind=Kind.MEAN, count=divisor.count or ROWS, factors=())
     return replace(term, kind=Kind.STATISTIC, count=None)
@@ -92,7 +103,9 @@ def divided(term: Term, divisor: Term) -> Term:
 
 def _from_single_rows(op: Operation, inputs: list[tuple[torch.Tensor, PerRow]], divisor: Term | None) -> PerRow:
     rows = {tag.row for _, tag in inputs}
-    joins = op.name == "setitem" or (op.name in ("stack", "cat") and (len(rows) > 1 or op.rows == 1))
+    joins = op.name == "setitem" or (
+        op.name in ("stack", "cat") and (len(rows) > 1 or op.rows == 1 or len(op.args[0]) == 1)
+    )
     if not joins:
         return PerRow(op.batch, divisor=divisor, row=inputs[0][1].row)
     length = len(op.result) if op.result.ndim else 1
@@ -155,7 +168,7 @@ def _class_count(op: Operation) -> Count | None:
     tag = op.tag(target)
     # Weights that come from the batch, such as its own class frequencies, differ in the next one.
     recipe = tag.recipe if isinstance(tag, PerRow) and op.tag(weight) is None else None
-    count = count_from(recipe and recipe.then("targets", total), lambda: total(target))
+    count = count_from(recipe and recipe.then("targets", total, (id(weight), ignored)), lambda: total(target))
     return replace(count, words="labels" if weight is None else "labels, by their class weights") if recipe else count
 
 

@@ -14,5 +14,5 @@ def _in_words(term: Term) -> str:
 def description(terms: Sequence[Term]) -> str:
     parts = list(dict.fromkeys(_in_words(term) for term in terms if term.kind is not Kind.CONSTANT))
     if len(parts) > 1:
-        return f"The loss has terms that are weighted one by one, as in one large batch: {'; '.join(parts)}."
-    return f"The loss is {parts[0] if parts else Kind.CONSTANT.value}, and its micro-batches are weighted accordingly."
+        return f"The loss has terms that are weighted one by one: {'; '.join(parts)}."
+    return f"The loss is {parts[0] if parts else Kind.CONSTANT.value}. Its micro-batches are weighted accordingly."

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import torch
 
-from looptrainer._loss.counts import MEASURED, NUMBER, ROWS, Count
+from looptrainer._loss.counts import MEASURED, ROWS, Count
 from looptrainer._loss.probe import DOUBT, undecided
 from looptrainer._loss.terms import Kind, Term
 
@@ -33,7 +33,9 @@ class Keys:
         return self._keys[thing]
 
     def of_doubt(self, term: Term) -> str:
-        return self._numbered(term.origin, f"{DOUBT} {term.kind.name} {'by row' if term.by_row else term.site}")
+        if term.by_row:  # A loop makes any number of terms, and those that were scaled by the same lines are alike.
+            return f"{DOUBT} {term.kind.name} by row {[factor.site for factor in term.factors]}"
+        return self._numbered(term.origin, f"{DOUBT} {term.kind.name} {term.site}")
 
     def of_term(self, term: Term) -> str:
         return self._numbered(term.origin, f"{term.kind.name} {term.count.name if term.count else ''}")
@@ -47,9 +49,8 @@ class Keys:
             return None
         if count.name in ("rows", "labels", "tokens", "micro-batches"):
             return count.name, count
-        if count.name not in (MEASURED, NUMBER):
-            return self._numbered(count, count.name), count
-        return self._numbered(term.origin if count.name == NUMBER else count, f"{MEASURED} {term.site}"), count
+        name = f"{MEASURED} {term.site}" if count.name == MEASURED else count.name
+        return self._numbered(count if count.identity is None else count.identity, name), count
 
 
 class _WithValue(torch.autograd.Function):

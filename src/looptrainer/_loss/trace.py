@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,9 +15,17 @@ from torch.overrides import TorchFunctionMode
 
 from looptrainer import compat
 from looptrainer._loss import recipes
-from looptrainer._loss.arithmetic import SAME_VALUE, added_to_rows, as_divisor, from_reduced, guarded_by, terms_of
-from looptrainer._loss.counts import ROWS, declared_count
-from looptrainer._loss.operations import Operation, name_of
+from looptrainer._loss.arithmetic import (
+    SAME_VALUE,
+    added_to_rows,
+    as_divisor,
+    as_only_row,
+    from_reduced,
+    guarded_by,
+    terms_of,
+)
+from looptrainer._loss.counts import declared_count
+from looptrainer._loss.operations import Operation, call_site, name_of
 from looptrainer._loss.reductions import from_rows
 from looptrainer._loss.terms import Constant, Kind, PerRow, Reduced, Tag, Term, count_from
 from looptrainer._utils.batches import count_rows
@@ -80,6 +87,7 @@ class Trace(TorchFunctionMode):
         self._shifts_labels = shifts_labels
         self._tags: dict[int, tuple[weakref.ref[torch.Tensor], Tag]] = {}
         self._paused, self._shows_indexing = True, False
+        self._compared: tuple[float, Any] | None = None
         self.rows = 1
         self.reductions = 0
         self.numbers_read: list[tuple[float, Term]] = []
@@ -155,6 +163,7 @@ class Trace(TorchFunctionMode):
 
     def add_label_count(self, count: Any) -> None:
         """Start a micro-batch, whose loss is given this `num_items_in_batch`."""
+        self._compared = None
         self.numbers_read = [(count, _SHARE)] if isinstance(count, (int, float)) else []
         if isinstance(count, torch.Tensor):
             self.set(count, Reduced((Term(Kind.STATISTIC),), as_count=_SHARE))
@@ -202,6 +211,8 @@ class Trace(TorchFunctionMode):
         first = args[0] if args and isinstance(args[0], torch.Tensor) else None
         # An operation in place needs the tags, and a number's value, from before it.
         inputs = self._inputs(name, args, kwargs) if in_place else None
+        if name in ("gt", "lt") and len(args) == 2 and type(args[1]) in (int, float) and 0 < args[1] <= 1:
+            self._compared = (args[1], first) if as_divisor(first, self.tag(first)) else self._compared
         before = _copy(first) if in_place and first is not None and first.numel() == 1 else None
         result = func(*args, **kwargs)
         outputs = tensors_in(first if in_place else result) if name != "shape" else []
@@ -235,27 +246,37 @@ class Trace(TorchFunctionMode):
             if reduced and op.name in ("add", "sub") and isinstance(tag, PerRow):
                 tag = added_to_rows(op, tag)
         if isinstance(tag, Reduced) and per_row:
-            tag = replace(tag, terms=tuple(each if each.site else replace(each, site=_site()) for each in tag.terms))
-        if isinstance(tag, Reduced) and not reduced and len(tag.terms) == 1 and tag.terms[0].count is ROWS:
-            tag = replace(tag, terms=(replace(tag.terms[0], sizes=((self.rows, ROWS),)),))
+            tag = replace(
+                tag, terms=tuple(each if each.site else replace(each, site=call_site()) for each in tag.terms)
+            )
         if position is not None and not isinstance(tag, Constant):
             tag = replace(tag, recipe=None)
             is_each_row = op.name in ("unbind", "split", "chunk") and outputs == op.rows == len(op.args[0])
+            is_each_row = is_each_row and op.argument(1 if op.name == "unbind" else 2, "dim", default=0) == 0
             if is_each_row and (op.name != "chunk" or outputs > 2) and per_row and per_row[0].row is None:
                 tag = PerRow(op.batch, divisor=per_row[0].divisor, row=position)
+        if isinstance(tag, PerRow) and tag.row is not None and op.result.numel() == 1:
+            tag = as_only_row(op, tag)
         self.reductions += isinstance(tag, Reduced) and (op.result.requires_grad or not torch.is_grad_enabled())
         self.set(op.result, tag)
 
     def _safe_divisor(self, divisor: Any) -> Any:
         """The mean over a micro-batch with no label is 0 / 0, whose gradient would be NaN even at a weight of 0."""
+        if self._compared is not None and not isinstance(divisor, torch.Tensor) and divisor == self._compared[0]:
+            # Python's max(1, count) has returned its 1, which stands for the count.
+            (least, count), self._compared = self._compared, None
+            divisor = count if count == least or count == 0 else divisor
         tag = self.tag(divisor)
         if not isinstance(divisor, torch.Tensor):
             return 1 if divisor == 0 and any(number == 0 for number, _ in self.numbers_read) else divisor
         meaning = as_divisor(divisor, tag)
-        if meaning is None or meaning is _SHARE or not isinstance(tag, Reduced):
+        reduced = tag.alone if isinstance(tag, PerRow) else tag
+        if meaning is None or meaning is _SHARE or not isinstance(reduced, Reduced):
             return divisor
         safe = divisor.masked_fill(divisor == 0, 1)
-        self.set(safe, replace(tag, as_count=meaning if tag.as_count else guarded_by(meaning, safe)))
+        is_guarded = meaning.count is not None and meaning.count.guarded is not None
+        reduced = replace(reduced, as_count=meaning if is_guarded else guarded_by(meaning, safe))
+        self.set(safe, replace(tag, alone=reduced) if isinstance(tag, PerRow) else reduced)
         return safe
 
     def _note_number(self, number: float, tensor: torch.Tensor | None) -> None:
@@ -300,14 +321,6 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 def _is_fresh(name: str, like: torch.Tensor | None) -> bool:
     """Whether the call takes no more than a device and a type from its tensor, as `zeros_like(loss)` does."""
     return name.startswith("new") or (name.endswith("_like") and like is not None and like.ndim == 0)
-
-
-def _site() -> str:
-    """The line that has called torch. It is only a name, which tells two terms apart when one of them is left out."""
-    frame: Any = inspect.currentframe()
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(("looptrainer._loss", "torch.")):
-        frame = frame.f_back
-    return f"{frame.f_code.co_name}:{frame.f_lineno}"
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -162,7 +162,7 @@ class LossWeights:
         self._remembered, self._has_changed = None, self._has_changed or outcome.must_repeat
         if outcome.all_remember and not outcome.mispredicted and outcome.factor == 1:
             term = done.terms[0][0]
-            term = replace(term, count=term.count and replace(term.count, measure=None))
+            term = replace(term, count=term.count and replace(term.count, measure=None, guarded=None))
             self._remembered = _Remembered(term, done.window.num_items is not None, done.has_added_terms)
         if outcome.is_uneven and not done.is_users and not self.in_session and not self._trainer.loop_options.unpad:
             self._log_once.corrected("Trainer gives micro-batches with different numbers of rows or labels one weight")
@@ -306,6 +306,10 @@ class LossWeights:
             # A compiled mixture of experts: its router's term has no meaning for a whole window, so it can go along.
             self._reduction, current.must_repeat = "labels", True
             return [declarations.SCALED]
+        if any(each.kind is Kind.BY_COLUMN for each in terms):
+            raise undecided(
+                f"a term is {Kind.BY_COLUMN.value}. Add the columns' means up in a loop to get each weighted"
+            )
         if current.inner is None and len(current.terms) == 0:
             self._reader.refuse_stored_accumulation(terms, compat.real_accumulation_steps(self._trainer))
         # `backward` is documented to take a mean, so that is what a loss is that can't be seen or tried.

@@ -12,7 +12,7 @@ from looptrainer import compat
 from looptrainer._loop import lifecycle
 from looptrainer._loss.hooks import LossFunction
 from looptrainer._loss.side_effects import side_effects_undone
-from looptrainer._session.call_weights import possible_bases, sizes_of
+from looptrainer._session.call_weights import counts_of, possible_bases, sizes_of
 from looptrainer._session.pending import Pending
 from looptrainer._utils.modules import evaluating
 from looptrainer._utils.optimizers import needs_closure, reset_scaler
@@ -116,7 +116,7 @@ class Accumulator:
             loss = trainer.compute_gradients(loop.run, window)
             pending.draws += loop.replay.draws()
         pending.losses += loop.stats.pop_terms(loss)
-        pending.add_weight(sizes, scale, possible_bases(loop.loss.last, sizes))
+        pending.add_weight(sizes, scale, possible_bases(loop.loss.last, sizes), counts_of(loop.loss.last))
         metrics.training.merge(recorded)
         return loss.item() / scale, recorded.flush(loop.ranks)
 

@@ -22,6 +22,10 @@ def sizes_of(window: Window, shift: bool) -> dict[str, float]:
     return {"labels": labels, "rows": sum(map(count_rows, window.batches))}
 
 
+def counts_of(last: LastPass | None) -> frozenset[str]:
+    return frozenset(last.outcome.totals if last and last.outcome else ()) - {CONSTANT_KEY}
+
+
 def possible_bases(last: LastPass | None, sizes: dict[str, float]) -> list[str]:
     """Those that fit the pass that a call has made."""
     if last is None or not last.is_exact:

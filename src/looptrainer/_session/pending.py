@@ -26,6 +26,7 @@ class Pending:
         weight: The sum of all the calls' weights.
         sizes: The labels and the rows of all the calls.
         bases: What the calls can be weighted by, the one in use first. If there is none, they go by labels for now.
+        counts: The names of what the last call's terms were means over.
         calls: How many calls have added a gradient.
         draws: The RNG states of each micro-batch, kept if a phase might run the window again.
         loss_fn: The last call's loss function.
@@ -42,6 +43,7 @@ class Pending:
     has_one_loss: bool = True
     sizes: dict[str, float] = field(default_factory=dict)
     bases: list[str] = field(default_factory=lambda: list(BASES))
+    counts: frozenset[str] | None = None
     calls: int = 0
 
     @property
@@ -56,8 +58,11 @@ class Pending:
         basis = self.bases[0] if self.bases else "labels"
         return sizes[basis] / self.sizes[basis] * (self.weight / self.unit)
 
-    def add_weight(self, sizes: Mapping[str, float], scale: float, bases: list[str]) -> None:
+    def add_weight(self, sizes: Mapping[str, float], scale: float, bases: list[str], counts: frozenset[str]) -> None:
         """After that call, whose loss fits these `bases`."""
+        if self.has_one_loss and self.counts not in (None, counts):
+            bases = []  # A term that only some calls have is a mean over those calls alone.
+        self.counts = counts
         if not self.calls:
             self.unit = self.weight = sizes["labels"]
             self.bases = bases

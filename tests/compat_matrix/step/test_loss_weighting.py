@@ -119,8 +119,9 @@ WAYS = [by_compute_loss, by_compute_loss_divided, by_training_step, by_tensor_ba
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("name", TERMS)
 def test_one_term(name, size):
+    """The last micro-batch has one row."""
     loss = loss_of((1, name))
-    assert_as_one_batch(case_of(size=size), by_compute_loss(loss), loss)
+    assert_as_one_batch(case_of(ROWS[:13], size=size, steps=4 if size < 3 else 3), by_compute_loss(loss), loss)
 
 
 @pytest.mark.parametrize("name", TERMS)
@@ -163,6 +164,18 @@ def test_a_model_under_any_name_with_first_labels_and_a_micro_batch_without_any(
         return entropy(logits_of(model, batch), batch, label_smoothing=smoothing)
 
     assert_as_one_batch(case, LoopTrainer, loss, ranks)
+
+
+@pytest.mark.parametrize("name", ["real tokens", "labels, selected", "rows, by len", "labels, by item", "a sum"])
+def test_a_model_s_own_loss_over_several_windows(name):
+    class Model(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, attention_mask, labels=None):
+            outputs = super().forward(input_ids, attention_mask)
+            batch = {"attention_mask": attention_mask, "labels": labels}
+            return outputs if labels is None else {"loss": TERMS[name](outputs.logits, batch)}
+
+    case = model_case(steps=2, wrap=lambda _: wide_llama(kind=Model))
+    assert_as_one_batch(case, LoopTrainer, loss_of((1, name)))
 
 
 @pytest.mark.parametrize("way", [by_compute_loss, by_backward])
@@ -365,6 +378,28 @@ def test_a_declared_term(reduction):
     assert_as_one_batch(case_of(), by_compute_loss(loss), loss)
 
 
+def test_declared_terms_that_come_and_go():
+    def loss(model, batch):
+        each, task = losses.by_row(logits_of(model, batch), batch), batch["input_ids"][:, 0] % 3
+        return sum(
+            declare_reduction(
+                each[task == one].mean(), lambda batch, one=one: (batch["input_ids"][:, 0] % 3 == one).sum()
+            )
+            for one in task.unique().tolist()
+        )
+
+    assert_as_one_batch(case_of(), by_compute_loss(loss), loss)
+
+
+def test_a_mean_for_each_column_is_refused():
+    def loss(model, batch):
+        mask = batch["keep"][:, :3]
+        return ((logits_of(model, batch)[:, 0, :3].square() * mask).sum(0) / mask.sum(0).clamp(min=1)).mean()
+
+    with pytest.raises(RuntimeError, match=r"a mean for each column.*in a loop"):
+        case_of().train(by_compute_loss(loss))
+
+
 def test_a_declaration_wins():
     def by_rows(model, batch):
         parts = [
@@ -454,7 +489,7 @@ def test_the_log_says_once_how_the_loss_is_weighted(caplog):
     with caplog.at_level(logging.INFO, "looptrainer"):
         case_of().train(by_compute_loss(loss_of((1, "labels"), (1, "a column's mask"), (1, "a sum"))))
     assert [message for message in caplog.messages if "The loss" in message] == [
-        "The loss has terms that are weighted one by one, as in one large batch: a mean over labels; "
+        "The loss has terms that are weighted one by one: a mean over labels; "
         "a mean over a count that it takes from keep; a sum."
     ]
 
