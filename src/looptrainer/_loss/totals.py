@@ -106,12 +106,13 @@ class WindowTotals:
     def divisor(self, key: str, count: Count, position: int) -> Any:
         """What the micro-batch's mean is divided by, given that processes are averaged. It is infinite for no item."""
         own = self._counts[key][position] if count.guarded is None else self._number(count.guarded())
-        own, total = own * self._ranks.count, self._used[key]
+        # If the whole window has no item, one large batch would be divided by the guard too.
+        share, total = own * self._ranks.count, self._used[key]
         if not torch.is_tensor(own):
-            return (total if torch.is_tensor(total) else total or own) / own if own else math.inf
+            return (total if torch.is_tensor(total) else total or own) / share if own else math.inf
         # `float / tensor` would multiply by the reciprocal, which rounds twice.
         total = total if torch.is_tensor(total) else torch.full_like(own, total)
-        return torch.where(own != 0, torch.where(total != 0, total, own) / own, math.inf)
+        return torch.where(own != 0, torch.where(total != 0, total, own) / share, math.inf)
 
     def settle(self, must_repeat: bool, can_remember: bool) -> Outcome:
         """After the pass. Every process must call it. It waits for the device once, if a count is there."""

@@ -257,6 +257,14 @@ def test_a_term_that_comes_and_goes_between_processes():
     assert_as_one_batch(case_of(losses.rows(24), steps=3), by_compute_loss(loss), loss, ranks=2)
 
 
+def test_a_guarded_count_that_is_zero_on_all_processes():
+    rows = losses.rows(8)
+    for row in rows[:4]:
+        row["input_ids"] = [max(each, 3) for each in row["input_ids"]]
+    loss = loss_of((1, "over few positives"))
+    assert_as_one_batch(case_of(rows, size=1, steps=2), by_compute_loss(loss), loss, ranks=2)
+
+
 def in_batch_negatives(model, batch):
     states = logits_of(model, batch)
     return functional.cross_entropy(states[:, 0] @ states[:, 1].T / 30, torch.arange(len(states)))
