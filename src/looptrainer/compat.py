@@ -41,7 +41,21 @@ from looptrainer._compat.deepspeed import (
     engine_updates,
 )
 from looptrainer._compat.ending import conclude, finish_push, remove_neftune
-from looptrainer._compat.evaluation_data import counted_as
+from looptrainer._compat.evaluation import (
+    callbacks_silenced,
+    counted_as,
+    evaluation_arguments,
+    evaluation_count,
+    evaluation_loop_chosen,
+    full_precision_kept,
+    gathering_replaced,
+    generation_replaced,
+    getter_replaced,
+    has_training_options,
+    metric_functions_replaced,
+    prediction_with,
+    shard_filled_from,
+)
 from looptrainer._compat.features import FEATURES
 from looptrainer._compat.jobs import (
     device_arguments,
@@ -51,12 +65,16 @@ from looptrainer._compat.jobs import (
     runs_jobs,
 )
 from looptrainer._compat.loaders import (
+    before_loaders_prepared,
+    change_loader,
     first_batch,
     forget_position,
     in_saved_order,
     order_follows_batch_size,
     order_of,
     overrides_resumed_dataloader,
+    seed_replaced,
+    shards_itself,
 )
 from looptrainer._compat.models import (
     autocasts,
@@ -190,6 +208,7 @@ from looptrainer._compat.trl import (
     library_averages_rows,
     load_subclass_state,
     may_detach_outputs,
+    needs_whole_groups,
     refuses_outputs,
     rounds_base_weights,
     subclass_state,
@@ -200,3 +219,4 @@ from looptrainer._compat.weights import (
     load_without_code,
     shards_weights,
 )
+from looptrainer._compat.wrappers import add_inner_columns, keys_to_ignore, look_inside_wrappers

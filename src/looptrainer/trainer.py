@@ -5,7 +5,7 @@ hooks and helpers, and last the methods of `Trainer` that are overridden to make
 
 A *window* is the micro-batches behind one optimizer update. `loop`, in the methods below, holds the run's
 components. `_loop/components.py` lists them with their jobs. Most are in `_step/`. `loop.data` is in `_data/`,
-`loop.loss` is in `_loss/`, and those that act between steps are in `_loop/` and `_checkpoint/`.
+`loop.loss` is in `_loss/`, and those that act between steps are in `_loop/`, `_evaluation/` and `_checkpoint/`.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import Trainer, TrainingArguments
-from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+from transformers.trainer_utils import EvalLoopOutput, PredictionOutput, TrainOutput
 
 from looptrainer import compat
 from looptrainer._checkpoint import model_state
@@ -25,7 +25,10 @@ from looptrainer._checkpoint.baseline import Baseline
 from looptrainer._checkpoint.manager import CheckpointManager
 from looptrainer._checkpoint.registry import Stateful
 from looptrainer._checkpoint.selection import choose
-from looptrainer._loop import bypass, evaluation, lifecycle, resume
+from looptrainer._data.order import training_loader
+from looptrainer._evaluation import loaders
+from looptrainer._evaluation.loop import evaluate_set
+from looptrainer._loop import bypass, lifecycle, resume
 from looptrainer._loop.components import LoopComponents
 from looptrainer._loop.persistent_state import PersistentState
 from looptrainer._loop.set_up import set_up, take_baseline
@@ -95,6 +98,7 @@ class LoopTrainer(Trainer):
             raise TypeError(f"loop_options must be a LoopOptions, not {self.loop_options!r:.80}.")
         with compat.length_known(args, self.loop_options.epoch_length):
             super().__init__(model, args, *more, **named)
+        compat.look_inside_wrappers(self)
 
     # The driver. `train()` gets here by way of `_inner_training_loop`.
 
@@ -559,16 +563,24 @@ class LoopTrainer(Trainer):
         return self._loop_parts.loss.backward(loss, batch, retain_graph)
 
     def record_metric(
-        self, name: str, value: torch.Tensor | float, weight: torch.Tensor | float = 1, *, reduce: Reduction = "mean"
+        self,
+        name: str,
+        value: torch.Tensor | float,
+        weight: torch.Tensor | float | None = None,
+        *,
+        reduce: Reduction = "mean",
     ) -> None:
         """Log a number with the next training entry or, during an evaluation, with its metrics.
 
         Args:
             name: The key in the log. In an evaluation it gets the prefix `eval_`.
             value: A number, or a tensor with one element. It is not read from the device until it is logged.
-            weight: Its weight in the mean or the sum.
+            weight: Its weight in the mean or the sum. By default a batch's mean is weighted by what it is a mean over,
+                and any other value by 1.
             reduce: How the values of all processes since the last entry are combined: "mean", "sum" or "max".
         """
+        if weight is None and reduce == "mean" and self._loop_active and not self._loop_state.evaluating:
+            weight = self._loop_active.loss.weights.metric_weight(value)
         self._loop_state.metrics.target.add(name, value, weight, reduce)
 
     def register_state(self, name: str, obj: Stateful) -> None:
@@ -662,8 +674,16 @@ class LoopTrainer(Trainer):
             return super().compute_loss(model, inputs, return_outputs, **compat.count_keyword(num_items_in_batch))
 
     def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
-        """As `Trainer.evaluate`, with the same arguments."""
-        return self._loop_state.eval_csv.recorded(self, partial(super().evaluate, *args, **kwargs))
+        """As `Trainer.evaluate`, with the same arguments. Its figures are those of the whole set as one batch."""
+        getter = partial(loaders.evaluation_loader, self, self.get_eval_dataloader)
+        with compat.getter_replaced(self, "get_eval_dataloader", getter), compat.evaluation_loop_chosen(self.args):
+            return self._loop_state.eval_csv.recorded(self, partial(super().evaluate, *args, **kwargs))
+
+    def predict(self, *args: Any, **kwargs: Any) -> PredictionOutput:
+        """As `Trainer.predict`, with the same arguments. It gives one result for each row, in order."""
+        getter = partial(loaders.prediction_loader, self, self.get_test_dataloader)
+        with compat.getter_replaced(self, "get_test_dataloader", getter), compat.evaluation_loop_chosen(self.args):
+            return super().predict(*args, **kwargs)
 
     def evaluation_loop(
         self,
@@ -673,13 +693,30 @@ class LoopTrainer(Trainer):
         ignore_keys: list[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
-        """As `Trainer.evaluation_loop`, with the same arguments. It adds the loss hooks and recorded metrics."""
-        trainer_loop = super().evaluation_loop
+        """As `Trainer.evaluation_loop`, with the same arguments. It counts each row once."""
+        trainer_loop, ignore_keys = super().evaluation_loop, compat.keys_to_ignore(self, ignore_keys)
 
         def loop_over(batches: Any) -> EvalLoopOutput:
             return trainer_loop(batches, description, prediction_loss_only, ignore_keys, metric_key_prefix)
 
-        return evaluation.evaluate_set(self, loop_over, dataloader, metric_key_prefix, description == "Prediction")
+        return evaluate_set(self, loop_over, dataloader, metric_key_prefix, description == "Prediction")
+
+    def get_train_dataloader(self) -> Any:
+        """As `Trainer.get_train_dataloader`. If `data_seed` is set, that alone decides the order."""
+        return training_loader(self, super().get_train_dataloader)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """As `Trainer.get_eval_dataloader`, with the same argument. It gives every row, in order."""
+        return loaders.evaluation_loader(self, super().get_eval_dataloader, eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        """As `Trainer.get_test_dataloader`, with the same argument. It gives every row, in order."""
+        return loaders.prediction_loader(self, super().get_test_dataloader, test_dataset)
+
+    def _set_signature_columns_if_needed(self) -> None:
+        if self._signature_columns is None:
+            super()._set_signature_columns_if_needed()
+            compat.add_inner_columns(self)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """As `Trainer.save_model`. An adapter's file also gets the base model's tensors that training has changed.

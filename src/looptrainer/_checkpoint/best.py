@@ -26,12 +26,14 @@ class BestCheckpointTracker:
         runs: The run's number in each folder that it has saved to.
         saved: The path for each step that was saved.
         scores: `metric_for_best_model` for each step that was evaluated.
+        is_outdated: The scores are from Trainer or from format 1, and can't be compared with ours.
     """
 
     def __init__(self) -> None:
         self.runs: dict[Path, int] = {}
         self.saved: dict[int, str] = {}
         self.scores: dict[int, float] = {}
+        self.is_outdated = False
 
     def inherit(self, trainer: LoopTrainer, checkpoint: str, scores: Mapping[str, Mapping[int, float]]) -> None:
         """Take over the checkpoints and scores of the run that saved `checkpoint`, even if its folder has moved."""

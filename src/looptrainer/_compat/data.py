@@ -21,6 +21,7 @@ from looptrainer._compat.patching import patch_attr
 from looptrainer._compat.scaling import data_parallel_size, declared_scaling, rank_factor
 from looptrainer._compat.trainer_setup import TrainerSetup
 from looptrainer._utils.batches import count_labels
+from looptrainer._utils.seeded_sampler import seeded_samplers
 from looptrainer.run import Run, Window
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ def set_epoch(dataloader: Any, epoch: int) -> None:
     listeners = [dataloader]
     if FEATURES.sharded_sampler_follows_epoch:
         listeners.append(getattr(getattr(dataloader, "batch_sampler", None), "batch_sampler", None))
+    listeners += seeded_samplers(dataloader)
     for listener in listeners:
         if hasattr(listener, "set_epoch"):
             listener.set_epoch(epoch)

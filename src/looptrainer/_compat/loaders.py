@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -14,8 +15,38 @@ from torch.utils.data import RandomSampler
 from transformers import Trainer
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
+from looptrainer._compat.patching import patch_attr
+from looptrainer._utils.seeded_sampler import SeededSampler
+
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
+
+
+def before_loaders_prepared(trainer: LoopTrainer, adapt: Callable[[Any], None]) -> AbstractContextManager[None]:
+    """A getter builds a dataloader and has accelerate shard it in one go. `adapt` may change it in between."""
+    prepare = trainer.accelerator.prepare_data_loader
+
+    def adapt_and_prepare(dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not getattr(dataloader, "_is_accelerate_prepared", False):
+            adapt(dataloader)
+        return prepare(dataloader, *args, **kwargs)
+
+    return patch_attr(trainer.accelerator, "prepare_data_loader", adapt_and_prepare)
+
+
+def change_loader(dataloader: Any, **attributes: Any) -> None:
+    """torch refuses to have these assigned, though it only reads them when a pass begins."""
+    vars(dataloader).update(attributes)
+
+
+def seed_replaced(args: Any, seed: int) -> AbstractContextManager[None]:
+    """TRL and sentence-transformers seed their samplers with `args.seed`."""
+    return patch_attr(args, "seed", seed)
+
+
+def shards_itself(batch_sampler: Any) -> bool:
+    """Whether it is the one of `train_sampling_strategy="batch_rebalance"`, which Trainer must recognise later."""
+    return type(batch_sampler).__name__ == "BatchRebalanceSampler"
 
 
 def order_of(sampler: Any) -> dict[str, int | None] | None:
@@ -23,6 +54,7 @@ def order_of(sampler: Any) -> dict[str, int | None] | None:
 
     Some releases of accelerate seed a random sampler by the epoch on one process, but not on several.
     """
+    sampler = sampler.sampler if isinstance(sampler, SeededSampler) else sampler
     if isinstance(sampler, LengthGroupedSampler):
         return {"batch_size": sampler.batch_size}
     if type(sampler).__name__ == "SeedableRandomSampler" and hasattr(sampler, "initial_seed"):
@@ -40,6 +72,8 @@ def in_saved_order(sampler: Any, saved: dict[str, int | None] | None) -> Any:
     current = order_of(sampler)
     if current is None or saved is None or current == saved or current.keys() != saved.keys():
         return sampler
+    if isinstance(sampler, SeededSampler):
+        return sampler.around(in_saved_order(sampler.sampler, saved))
     if "batch_size" in saved:
         sampler = copy.copy(sampler)
         sampler.batch_size = saved["batch_size"]

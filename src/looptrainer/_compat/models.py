@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from looptrainer._compat.wrappers import innermost
 from looptrainer._utils.models import saves_adapter, tokenizer_of, uncompiled
 
 if TYPE_CHECKING:
@@ -21,8 +22,7 @@ _CAUSAL_MODELS = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 
 def predicts_next_token(trainer: LoopTrainer) -> bool:
     """Whether the loss shifts the labels, so that a row's first one is never predicted."""
-    model = uncompiled(trainer.accelerator.unwrap_model(trainer.model))
-    model = model.get_base_model() if saves_adapter(model) else model
+    model = innermost(trainer.accelerator.unwrap_model(trainer.model))
     if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
         return False
     if getattr(trainer, "_loss_shifts_labels", False):  # It came in 5.10, and was true of encoder-decoders too.

@@ -83,6 +83,11 @@ def load_subclass_state(trainer: LoopTrainer, state: Mapping[str, Any], same_bat
             attributes[name] = value
 
 
+def needs_whole_groups(trainer: LoopTrainer) -> bool:
+    """GRPO and RLOO compare a prompt's completions over all processes, so they can't be run on a shorter batch."""
+    return _is_from(trainer, "trl") and hasattr(trainer, "num_generations")
+
+
 def rounds_base_weights(trainer: LoopTrainer) -> bool:
     """To hand vLLM its weights, TRL merges the adapter and takes it out again. What is left is rounding, not work."""
     return _is_from(trainer, "trl") and bool(getattr(trainer, "use_vllm", False))

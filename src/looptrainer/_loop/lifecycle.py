@@ -14,7 +14,7 @@ from looptrainer import compat
 from looptrainer._checkpoint import end_of_run
 from looptrainer._checkpoint.baseline import Baseline
 from looptrainer._data.position import NO_BATCH
-from looptrainer._loop import resume
+from looptrainer._loop import rescoring, resume
 from looptrainer._loop.components import LoopComponents
 from looptrainer._loop.requirements import check_overrides
 from looptrainer._loop.triggers import Evaluate
@@ -85,6 +85,7 @@ def epochs(trainer: LoopTrainer, loop: LoopComponents, evaluate: Evaluate) -> It
     run = loop.run
     loop.counter.allow_interruptions()
     if not loop.resumed.is_after_oom:
+        rescoring.update_best_score(trainer, loop, evaluate)
         loop.triggers.evaluate_on_start(evaluate)
     loop.data.begin()  # This comes no sooner, as an evaluation may draw from the collator's own generator.
     finished = resume.catch_up(trainer, loop, evaluate)
@@ -163,6 +164,7 @@ def release(trainer: LoopTrainer) -> None:
     """When `train()` or a session is over, in whatever way: leave the trainer ready for another."""
     state = trainer._loop_state
     state.ended = state.after_oom = None
+    state.seeds_order = True
     state.locks.close()
     if baseline := Baseline.find(trainer.model):
         baseline.drop_originals()

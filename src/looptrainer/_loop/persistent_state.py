@@ -22,6 +22,8 @@ class PersistentState:
     Attributes:
         evaluating: An evaluation loop is running.
         evaluate_arguments: While `run_evaluation` runs, those that Trainer's routine gave to `evaluate`.
+        kept_for_workers: By name, the evaluation set that Trainer's kept dataloader was built for.
+        seeds_order: `data_seed` is applied to the sampler, which it is not in a run that was saved without that.
         ended: From the manifest of the checkpoint that `train()` has chosen.
         after_oom: What an attempt that ran out of memory leaves to the next.
         reached: Inside `train()`, whether it has got to our loop.
@@ -35,6 +37,8 @@ class PersistentState:
     best_tracker: BestCheckpointTracker = field(default_factory=BestCheckpointTracker)
     evaluating: bool = False
     evaluate_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+    kept_for_workers: dict[str | None, tuple[Any, ...]] = field(default_factory=dict)
+    seeds_order: bool = True
     ended: list[Any] | None = None
     after_oom: ResumeState | None = None
     reached: bool | None = None

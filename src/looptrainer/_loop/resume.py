@@ -50,6 +50,8 @@ def state_dict(trainer: LoopTrainer, loop: LoopComponents) -> dict[str, Any]:
         "process": args.process_index,
         "device_generators": device_states(rng_devices(trainer)),
         "attached_generators": attached_generators.of(trainer).attribute_states(),
+        "seeded_order": state.seeds_order,
+        "whole_set_scores": not state.best_tracker.is_outdated,
     }
 
 
@@ -94,6 +96,7 @@ def load(trainer: LoopTrainer, loop: LoopComponents) -> None:
     compat.admit_new_callbacks(trainer)
     if loop.run.checkpoint is not None:
         state.best_tracker.inherit(trainer, loop.run.checkpoint, saved["scores"] if saved else {})
+        state.best_tracker.is_outdated = not resumed.has("whole_set_scores")
     loop.nonfinite.load_state_dict(saved and saved["guard"])
     if saved is None:  # Trainer wrote the checkpoint.
         return

@@ -26,6 +26,8 @@ _ADDED_IN_FORMAT_2: dict[str, Any] = {
     "process": None,
     "device_generators": [],
     "attached_generators": {},
+    "seeded_order": False,
+    "whole_set_scores": False,
 }
 
 
@@ -81,6 +83,10 @@ class ResumeState:
     @property
     def is_after_oom(self) -> bool:
         return self.in_memory is not None
+
+    def has(self, feature: str) -> bool:
+        """Whether the run goes by a rule that Trainer's checkpoints, and those in format 1, were made without."""
+        return not self.is_resuming or bool(self.progress and self.progress[feature])
 
     @property
     def rebuilt_optimizer(self) -> Any:

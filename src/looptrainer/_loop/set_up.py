@@ -18,6 +18,7 @@ from looptrainer._checkpoint.baseline import Baseline
 from looptrainer._checkpoint.best import BestCheckpointTracker
 from looptrainer._checkpoint.manager import CheckpointManager
 from looptrainer._checkpoint.optimizer_state import OptimizerTracker
+from looptrainer._data.order import training_loader
 from looptrainer._data.position import PositionMapper
 from looptrainer._data.windows import WindowIterator
 from looptrainer._loop.batch_size_retry import BatchSizeRetry
@@ -66,7 +67,13 @@ def set_up(trainer: LoopTrainer, run: Run, trainer_loop: Callable[..., Any]) -> 
     mapper = PositionMapper(trainer, run.checkpoint, resumed.position)
     # DDP and DeepSpeed send the first process's weights to the others, which is not a change that training has made.
     broadcasts = (args.world_size > 1 or compat.engine_updates(trainer)) and not compat.shards_weights(trainer)
-    with _new_baseline(trainer).around_set_up(uncompiled(trainer.model)) if broadcasts else nullcontext():
+    state.seeds_order = resumed.has("seeded_order")
+    with (
+        _new_baseline(trainer).around_set_up(uncompiled(trainer.model)) if broadcasts else nullcontext(),
+        compat.getter_replaced(
+            trainer, "get_train_dataloader", partial(training_loader, trainer, trainer.get_train_dataloader)
+        ),
+    ):
         setup = compat.prepare(
             trainer,
             trainer_loop,

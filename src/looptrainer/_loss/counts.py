@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from looptrainer._utils.batches import count_labels, count_rows
+from looptrainer._utils.batches import count_labels, count_rows, has_token_labels
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +33,13 @@ class Count:
     any_shape: bool = True
     guarded: Callable[[], Any] | None = None
     identity: object = None
+
+    def of(self, batch: Any) -> Any:
+        """Its value in the batch that it was seen in."""
+        if self.measure is not None:
+            return self.measure()
+        assert self.predict is not None
+        return self.predict(batch)
 
 
 def _count_tokens(batch: Any) -> torch.Tensor | int:
@@ -65,3 +72,8 @@ def declared_count(reduction: Any, shift: bool) -> Count:
     if callable(reduction):
         return Count(f"declared {_name_of(reduction)}", "the count that was declared", reduction)
     return {"rows": ROWS, "tokens": _TOKENS, "labels": _LABELS[shift]}[str(reduction)]
+
+
+def usual_count(batch: Any, shift: bool) -> Count:
+    """What a number is taken to be a mean over where nothing more is known."""
+    return _LABELS[shift] if has_token_labels(batch) else ROWS

@@ -29,8 +29,12 @@ DECLARE = (
 )
 
 
-def undecided(cause: str) -> RuntimeError:
-    return RuntimeError(f"The loss can't be weighted for gradient accumulation, as {cause}. {DECLARE}")
+class Undecided(RuntimeError):
+    """A term's weight can't be established."""
+
+
+def undecided(cause: str) -> Undecided:
+    return Undecided(f"The loss can't be weighted for gradient accumulation, as {cause}. {DECLARE}")
 
 
 def _plain(factors: Sequence[Factor]) -> list[tuple[float, int]]:

@@ -36,6 +36,7 @@ class Reading:
         count: What it is given as `num_items_in_batch`.
         trace: `None` if the loss's term is known without one.
         can_probe: Its loss can be run again, which one that a phase has computed can't.
+        rerun: In an evaluation, gives the loss of other rows in the way that this one was computed.
         has_own_step: A `training_step` is running that has not called Trainer's.
     """
 
@@ -46,6 +47,7 @@ class Reading:
     trains: bool = True
     can_probe: bool = True
     has_own_step: bool = False
+    rerun: Callable[[Any], Any] | None = None
     keys: Keys = field(default_factory=Keys)
     backpropagated: list[torch.Tensor] = field(default_factory=list)
     metrics: list[tuple[str, Any, bool]] = field(default_factory=list)
@@ -128,7 +130,9 @@ class TermReader:
                 trainer.model.training = was_training  # A loss may have a term for training only.
                 for context in (compat.as_probe(trainer, rows), self._hooks.called_anew(), trace.running()):
                     stack.enter_context(context)
-                if reading.has_own_step:
+                if reading.rerun is not None:
+                    observe(reading.rerun(copy.copy(batch)))
+                elif reading.has_own_step:
                     observe(trainer.training_step(model, copy.copy(batch), *compat.count_argument(reading.count)))
                 else:
                     inputs = compat.prepare_inputs_anew(trainer, copy.copy(batch))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,6 @@ from looptrainer import compat
 from looptrainer._loss.side_effects import variables
 from looptrainer._loss.terms import Kind, PerRow, Reduced, Term
 from looptrainer._loss.trace import Trace, tensors_in
-from looptrainer.run import Run
 
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
@@ -21,15 +20,15 @@ if TYPE_CHECKING:
 class SkippedModules:
     """A backbone from transformers is never traced. Any other block is, until a call has shown that it needn't be."""
 
-    def __init__(self, trainer: LoopTrainer, run: Run) -> None:
-        self._trainer, self._run = trainer, run
+    def __init__(self, trainer: LoopTrainer, model: Callable[[], Any]) -> None:
+        self._trainer, self._called_model = trainer, model
         self._model: object = None
         self._skips: dict[torch.nn.Module, bool | None] = {}
 
     @contextmanager
     def skipped(self, trace: Trace, loss_fn: Any) -> Iterator[None]:
-        if self._model is not self._run.model:
-            self._model, self._skips = self._run.model, self._find(loss_fn)
+        if self._model is not self._called_model():
+            self._model, self._skips = self._called_model(), self._find(loss_fn)
         with ExitStack() as stack:
             for module, skips in self._skips.items():
                 if skips is not False:
@@ -40,8 +39,8 @@ class SkippedModules:
     def _find(self, loss_fn: Any) -> dict[torch.nn.Module, bool | None]:
         """Those of the model, and of any other that the loss can reach, such as a teacher."""
         trainer, found = self._trainer, dict[torch.nn.Module, bool | None]()
-        untraceable = compat.untraceable_module(trainer, self._run.model)
-        trained = set(self._run.model.modules())
+        untraceable = compat.untraceable_module(trainer, self._called_model())
+        trained = set(self._called_model().modules())
         others = (each for _, each in variables(trainer, loss_fn) if isinstance(each, torch.nn.Module))
         for model in {*(each for each in others if each not in trained), *([] if untraceable else [trainer.model])}:
             found |= _blocks(model)
@@ -61,7 +60,7 @@ class SkippedModules:
                 return outputs
             with trace.paused():
                 outputs = forward(*args, **kwargs)
-                _tag_outputs(trace, outputs, trace.batch_of((args, kwargs)))
+                tag_outputs(trace, outputs, trace.batch_of((args, kwargs)))
             return outputs
 
         return skipping
@@ -82,7 +81,7 @@ def _blocks(model: torch.nn.Module) -> dict[torch.nn.Module, bool | None]:
     return found
 
 
-def _tag_outputs(trace: Trace, outputs: Any, batch: int | None) -> None:
+def tag_outputs(trace: Trace, outputs: Any, batch: int | None) -> None:
     loss = outputs.get("loss") if isinstance(outputs, Mapping) else None  # Under DataParallel it is a vector.
     for tensor in tensors_in(outputs):
         if trace.tag(tensor) is None:

@@ -128,7 +128,8 @@ class WindowTotals:
                 used.append((key, number))
             else:
                 counts.setdefault(key, []).append(number)
-        _require_recognisable(counts)
+        if not are_recognisable(counts):
+            raise undecided("a loop makes a different number of means in each micro-batch, and they can't be matched")
         totals = {key: math.fsum(each) for key, each in counts.items()}
         factors = [(key, total / totals[key]) for key, total in used if totals[key]]
         wrong = frozenset(key for key, factor in factors if not math.isclose(factor, 1, rel_tol=_TOLERANCE))
@@ -140,15 +141,21 @@ class WindowTotals:
         return Outcome(totals, wrong, None if any(repeats) else factor, is_uneven, any(repeats), all(remember))
 
 
-def _require_recognisable(counts: Mapping[str, list[float]]) -> None:
+def are_recognisable(counts: Mapping[str, list[float]]) -> bool:
     """Means without a recipe that come from one line are told apart by their order, so none may be left out."""
     for key, each in counts.items():
         name, _, number = key.rpartition(" ")
         if name.startswith(MEASURED) and number != "1" and len(each) != len(counts.get(f"{name} 1", ())):
-            raise undecided("a loop makes a different number of means in each micro-batch, and they can't be matched")
+            return False
+    return True
+
+
+def read_numbers(numbers: Sequence[Any]) -> list[float]:
+    """Those that are tensors are read from their device at once."""
+    tensors = [each.detach().float().reshape(()) for each in numbers if torch.is_tensor(each)]
+    read = iter(torch.stack([each.to(tensors[0].device) for each in tensors]).tolist() if tensors else ())
+    return [next(read) if torch.is_tensor(each) else each for each in numbers]
 
 
 def _read(numbers: Mapping[Any, Any]) -> dict[Any, float]:
-    on_device = {key: value for key, value in numbers.items() if torch.is_tensor(value)}
-    values = torch.stack(list(on_device.values())).tolist() if on_device else []
-    return {**numbers, **dict(zip(on_device, values, strict=True))}
+    return dict(zip(numbers, read_numbers(list(numbers.values())), strict=True))

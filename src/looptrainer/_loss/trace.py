@@ -88,6 +88,7 @@ class Trace(TorchFunctionMode):
         self._tags: dict[int, tuple[weakref.ref[torch.Tensor], Tag]] = {}
         self._paused, self._shows_indexing = True, False
         self._compared: tuple[float, Any] | None = None
+        self._sources: dict[int, tuple[float, torch.Tensor]] = {}
         self.rows = 1
         self.reductions = 0
         self.numbers_read: list[tuple[float, Term]] = []
@@ -163,7 +164,7 @@ class Trace(TorchFunctionMode):
 
     def add_label_count(self, count: Any) -> None:
         """Start a micro-batch, whose loss is given this `num_items_in_batch`."""
-        self._compared = None
+        self._compared, self._sources = None, {}
         self.numbers_read = [(count, _SHARE)] if isinstance(count, (int, float)) else []
         if isinstance(count, torch.Tensor):
             self.set(count, Reduced((Term(Kind.STATISTIC),), as_count=_SHARE))
@@ -183,6 +184,10 @@ class Trace(TorchFunctionMode):
     def terms(self, loss: torch.Tensor) -> tuple[Term, ...]:
         tag = self._tag_of_input(loss)
         return (Term(Kind.HIDDEN),) if tag is None else terms_of(loss, tag)
+
+    def source_of(self, value: Any) -> Any:
+        """The tensor whose `item()` has given this very number, or else the value itself."""
+        return self._sources.get(id(value), (None, value))[1]
 
     def _tag_of_input(self, tensor: torch.Tensor) -> Tag | None:
         tag = self.tag(tensor)
@@ -280,6 +285,8 @@ class Trace(TorchFunctionMode):
         return safe
 
     def _note_number(self, number: float, tensor: torch.Tensor | None) -> None:
+        if type(number) is float and tensor is not None and not tensor.requires_grad:
+            self._sources[id(number)] = number, tensor
         if (meaning := as_divisor(tensor, self.tag(tensor))) is not None:
             self.numbers_read.append((number, meaning))
 

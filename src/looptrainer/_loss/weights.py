@@ -20,7 +20,7 @@ import torch
 
 from looptrainer import compat
 from looptrainer._loss import declarations, report
-from looptrainer._loss.counts import ROWS, declared_count
+from looptrainer._loss.counts import ROWS, Count, declared_count, usual_count
 from looptrainer._loss.hooks import HookContext, LossHooks
 from looptrainer._loss.probe import HiddenTerms, undecided
 from looptrainer._loss.reader import Reading, TermReader
@@ -32,7 +32,7 @@ from looptrainer._loss.trace import Trace, declared_term
 from looptrainer._step.gradient_sync import GradientSync
 from looptrainer._step.micro_batches import MicroBatch
 from looptrainer._step.parameters import ParameterCache
-from looptrainer._utils.batches import count_labels, has_token_labels
+from looptrainer._utils.batches import count_labels
 from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.logging import OnceLogger
 from looptrainer.run import Run, Window
@@ -104,7 +104,7 @@ class LossWeights:
         self._reduction = trainer.loop_options.loss_reduction
         self._remembered: _Remembered | None = None
         self._backward = trainer.accelerator.backward
-        self._skipped = SkippedModules(trainer, run)
+        self._skipped = SkippedModules(trainer, lambda: run.model)
         self._has_changed = False
         self._compared_lengths: set[int] = set()
         self._has_replicas = self._ranks.count > 1 or trainer.args.n_gpu > 1
@@ -246,12 +246,26 @@ class LossWeights:
         if self.reading is not None and not self.is_probing:
             self.reading.metrics.append((name, value.detach() if torch.is_tensor(value) else value, is_term))
 
+    def metric_weight(self, value: Any) -> Any:
+        """For a metric that is recorded without a weight: the number of items that it is a mean over."""
+        if self.reading is None or self.is_probing:
+            return 1
+        with self._paused():
+            return self._count_of(value, self.reading).of(self.reading.batch)
+
+    def _count_of(self, value: Any, reading: Reading) -> Count:
+        trace = reading.trace
+        source = trace.source_of(value) if trace else None
+        terms = trace.terms(source) if trace and torch.is_tensor(source) else ()
+        count = terms[0].count if len(terms) == 1 and terms[0].kind is Kind.MEAN else None
+        return count or usual_count(reading.batch, self._shifts)
+
     def _record_metrics(self, reading: Reading) -> None:
         """Log the hooks' numbers. A term is logged at its part of the window's loss."""
         for name, value, is_term in reading.metrics:
             with self._paused():
-                by_labels = not is_term and has_token_labels(reading.batch)
-                basis = declared_term("labels" if by_labels else "rows", self._shifts)
+                by_rows = is_term or self._count_of(value, reading) is ROWS
+                basis = Term(Kind.MEAN, ROWS if by_rows else usual_count(reading.batch, self._shifts))
                 weight = self.weigh(
                     torch.ones((), device=self._trainer.args.device), reading, term=basis, is_loss=False
                 )

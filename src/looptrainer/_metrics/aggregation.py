@@ -39,15 +39,20 @@ class _Entry:
 
 
 class MetricAggregator:
-    """Metrics by name.
-
-    Attributes:
-        scale: Multiplies the weights given; an evaluation lowers it for rows that only fill up a batch.
-    """
+    """Metrics by name."""
 
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
-        self.scale = 1.0
+        self._deferred: list[tuple[str, Any]] | None = None
+
+    @contextmanager
+    def deferring(self) -> Iterator[list[tuple[str, Any]]]:
+        """Means that are given no weight inside the block go to the list that it yields, to be weighted there."""
+        before, self._deferred = self._deferred, []
+        try:
+            yield self._deferred
+        finally:
+            self._deferred = before
 
     def add(self, name: str, value: Any, weight: Any, reduce: Reduction) -> None:
         if not isinstance(name, str) or not name or name in _TAKEN or name.startswith("eval_"):
@@ -56,7 +61,11 @@ class MetricAggregator:
             )
         if reduce not in ("mean", "sum", "max"):
             raise ValueError(f"reduce must be 'mean', 'sum' or 'max', not {reduce!r}.")
-        value, weight = _number(value, f"value of {name!r}"), _number(weight, f"weight of {name!r}") * self.scale
+        given, value = value, _number(value, f"value of {name!r}")
+        if weight is None and reduce == "mean" and self._deferred is not None:
+            self._deferred.append((name, value if torch.is_tensor(value) else given))
+            return
+        weight = _number(1 if weight is None else weight, f"weight of {name!r}")
         if reduce != "max":  # The mean of nothing is NaN, and has no weight.
             value = (
                 torch.where(weight != 0, value * weight, 0.0) if torch.is_tensor(weight) else weight and value * weight

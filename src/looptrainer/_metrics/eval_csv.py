@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import csv
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -65,17 +66,23 @@ class EvalCsv:
             _read(path)
             path.parent.mkdir(parents=True, exist_ok=True)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Evaluations inside the block add no row."""
+        self._open = True
+        try:
+            yield
+        finally:
+            self._open = False
+
     def recorded(self, trainer: LoopTrainer, evaluate: Callable[[], dict[str, float]]) -> dict[str, float]:
         """Evaluate and add a row. Evaluations inside this one, of its several sets, add none of their own."""
         if self._open:
             return evaluate()
         if not trainer.is_in_train:  # A run has checked at its start.
             self.check(trainer)
-        self._open = True
-        try:
+        with self.paused():
             metrics = evaluate()
-        finally:
-            self._open = False
         if path := _file(trainer):
             try:
                 _append(path, {**metrics, "step": trainer.state.global_step, "epoch": trainer.state.epoch or 0})

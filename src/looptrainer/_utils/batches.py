@@ -16,6 +16,11 @@ def count_rows(batch: Any) -> int:
         for key in ("input_ids", "labels"):  # Another column, such as a picture's patches, may have other rows.
             if torch.is_tensor(batch.get(key)) and batch[key].ndim:
                 return len(batch[key])
+        for value in batch.values():  # A list may have a tensor for each row, whose own length is not the rows.
+            if torch.is_tensor(value) and value.ndim:
+                return len(value)
+        if batch and all(isinstance(value, list) for value in batch.values()):
+            return len(next(iter(batch.values())))
     return int(find_batch_size(batch) or (len(batch) if isinstance(batch, list) else 1))
 
 
