@@ -31,6 +31,8 @@ CORE = (
     "data/test_resume.py",
     "checkpoint/test_loading.py",
     "session/test_session.py",
+    "evaluation/*",
+    "data/test_order.py",
 )
 
 

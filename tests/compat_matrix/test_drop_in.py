@@ -435,7 +435,7 @@ def test_seq2seq_trainer_with_generation():
                 "tokens": float(result.predictions.sum()),
                 "axes": result.predictions.ndim,
             },
-            "eval_dataset": [{key: row[key] for key in ("input_ids", "labels")} for row in case.data()[:5]],
+            "eval_dataset": [{key: row[key] for key in ("input_ids", "labels")} for row in case.data()[:8]],
         }
 
     case = Case("seq2seq", {"eval_strategy": "epoch"}, subclass=partial(mixed, transformers.Seq2SeqTrainer)).healthy()

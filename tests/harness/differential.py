@@ -132,6 +132,17 @@ class Outcome:
         return [entry[key] for entry in self.trainer.state.log_history if key in entry]
 
 
+def keep_generators(trainer):
+    """Stock's evaluation draws from the generator that training uses, which is a listed difference."""
+    loop = trainer.evaluation_loop
+
+    def forked(*args, **kwargs):
+        with torch.random.fork_rng():
+            return loop(*args, **kwargs)
+
+    trainer.evaluation_loop = forked
+
+
 def observe(case, base, ignore=()):
     """Train in a folder of its own, under the same relative paths as every other run."""
     home, recorder = Path.cwd(), Recorder(ignore)
@@ -143,6 +154,8 @@ def observe(case, base, ignore=()):
                 trainer.model_accepts_loss_kwargs = False  # upstream's own remedy for such a model
             if base is Trainer and stock.between("4.49", "4.50"):
                 trainer.add_callback(Wiring(trainer))
+            if not isinstance(trainer, LoopTrainer):
+                keep_generators(trainer)
             trainer.add_callback(recorder)
             output = case.drive(trainer)
         observed = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
@@ -109,4 +110,6 @@ def generation_replaced(model: Any, generate: Callable[..., Any]) -> Swap:
 
 def callbacks_silenced(trainer: LoopTrainer) -> Swap:
     """`evaluate` can't be told to keep its metrics to itself."""
-    return patch_attr(trainer.callback_handler, "callbacks", [])
+    silent = copy.copy(trainer.callback_handler)
+    silent.callbacks = []
+    return patch_attr(trainer, "callback_handler", silent)

@@ -14,6 +14,7 @@ from looptrainer._checkpoint.best import best_metric_name
 from looptrainer._loop.components import LoopComponents
 from looptrainer._loop.triggers import Evaluate
 from looptrainer._loss.side_effects import unrecorded
+from looptrainer._utils.modules import evaluating
 
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
@@ -32,7 +33,7 @@ def update_best_score(trainer: LoopTrainer, loop: LoopComponents, evaluate: Eval
     best = loop.ranks.gather(tracker.best_loadable(trainer))[0]
     step, score = None if best is None else catalog.step_of(best), None
     if best is not None and step is not None:
-        with _weights_of(trainer, best, str(loop.run.checkpoint)), _unnoticed(trainer, step):
+        with evaluating(trainer.model), _weights_of(trainer, best, str(loop.run.checkpoint)), _unnoticed(trainer, step):
             score = loop.ranks.gather(evaluate().get(name))[0]
         loop.log_once.info(f"{best} was scored again, to compare it with later checkpoints. Its {name} is {score}.")
     tracker.scores = {} if step is None or score is None else {step: float(score)}

@@ -12,7 +12,7 @@ A model's own loss that proves to be a single term is not traced again.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,7 @@ from looptrainer import compat
 from looptrainer._loss import declarations, report
 from looptrainer._loss.counts import ROWS, Count, declared_count, usual_count
 from looptrainer._loss.hooks import HookContext, LossHooks
-from looptrainer._loss.probe import HiddenTerms, undecided
+from looptrainer._loss.probe import HiddenTerms, Undecided, undecided, unprobed
 from looptrainer._loss.reader import Reading, TermReader
 from looptrainer._loss.scaling import is_sum_of_terms, weighted
 from looptrainer._loss.skipping import SkippedModules
@@ -32,7 +32,7 @@ from looptrainer._loss.trace import Trace, declared_term
 from looptrainer._step.gradient_sync import GradientSync
 from looptrainer._step.micro_batches import MicroBatch
 from looptrainer._step.parameters import ParameterCache
-from looptrainer._utils.batches import count_labels
+from looptrainer._utils.batches import count_labels, count_rows
 from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.logging import OnceLogger
 from looptrainer.run import Run, Window
@@ -162,6 +162,7 @@ class LossWeights:
         self._remembered, self._has_changed = None, self._has_changed or outcome.must_repeat
         if outcome.all_remember and not outcome.mispredicted and outcome.factor == 1:
             term = done.terms[0][0]
+            term = declarations.ROW_MEAN if term.kind in (Kind.STATISTIC, Kind.CONSTANT) else term
             term = replace(term, count=term.count and replace(term.count, measure=None, guarded=None))
             self._remembered = _Remembered(term, done.window.num_items is not None, done.has_added_terms)
         if outcome.is_uneven and not done.is_users and not self.in_session and not self._trainer.loop_options.unpad:
@@ -257,8 +258,12 @@ class LossWeights:
         trace = reading.trace
         source = trace.source_of(value) if trace else None
         terms = trace.terms(source) if trace and torch.is_tensor(source) else ()
-        count = terms[0].count if len(terms) == 1 and terms[0].kind is Kind.MEAN else None
-        return count or usual_count(reading.batch, self._shifts)
+        if trace and len(terms) == 1:
+            with suppress(Undecided):
+                term = unprobed(terms[0], trace.numbers_read, count_rows(reading.batch))
+                if term.kind is Kind.MEAN and term.count is not None:
+                    return term.count
+        return usual_count(reading.batch, self._shifts)
 
     def _record_metrics(self, reading: Reading) -> None:
         """Log the hooks' numbers. A term is logged at its part of the window's loss."""

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -99,11 +100,13 @@ class SetLoss:
     """Runs the batches of one evaluation, and keeps what it needs of their losses and metrics."""
 
     def __init__(self, trainer: LoopTrainer, hooks: LossHooks) -> None:
-        self._trainer, self._hooks, self._model = trainer, hooks, trainer.model
+        self._trainer, self._hooks = trainer, hooks
+        # The model that steps are given. Its readers must not refer to this object, or a cycle would keep it alive.
+        self._called = called = SimpleNamespace(model=trainer.model)
         self._shifts, self._reduction = compat.drops_first_label(trainer), trainer.loop_options.loss_reduction
         self._inner = ROW_MEAN if compat.library_averages_rows(trainer) else None
-        self._reader = TermReader(trainer, hooks, lambda: self._model, self._shifts)
-        self._skipped = SkippedModules(trainer, lambda: self._model)
+        self._reader = TermReader(trainer, hooks, lambda: called.model, self._shifts)
+        self._skipped = SkippedModules(trainer, lambda: called.model)
         self._log_once = OnceLogger(enabled=trainer.is_world_process_zero())
         self._loss: _Figure | None = None
         self._metrics: dict[str, _Figure] = defaultdict(_Figure)
@@ -119,7 +122,7 @@ class SetLoss:
 
         Its loss is added to the set's if it `counts`. It is read in any case, as a probe may need every process.
         """
-        trainer, self._model, source = self._trainer, model, copy.copy(batch)  # The loss may pop the labels.
+        trainer, self._called.model, source = self._trainer, model, copy.copy(batch)  # The loss may pop the labels.
         trace = Trace(self._shifts) if self._traces and inputs is batch else None
         with ExitStack() as stack:
             stack.enter_context(compat.shown_as_whole_window(trainer, 1, marks_processes=trace is not None))

@@ -15,18 +15,13 @@ from torch.nn import functional
 from looptrainer import LoopOptions, LoopTrainer, TrainingSession, declare_reduction
 from tests.harness import losses, stock
 from tests.harness.case import isolated, looping
+from tests.harness.evaluation import wide_llama
 from tests.harness.losses import TERMS, collate, entropy, logits_of
 from tests.harness.oracle import RATE, chunks, descend, error, flat, gradients_of, sgd_case
 from tests.harness.ranks import on_ranks
 from tests.harness.tasks import SIZES
 
 ROWS = losses.rows(14)
-
-
-def wide_llama(_=None, kind=transformers.LlamaForCausalLM):
-    """With large weights rows differ in their loss, so that a wrong weight shows."""
-    torch.manual_seed(0)
-    return kind(transformers.LlamaConfig(**SIZES, use_cache=False, initializer_range=0.3))
 
 
 def case_of(rows=ROWS, size=2, steps=4, **options):

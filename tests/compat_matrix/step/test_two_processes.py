@@ -21,6 +21,9 @@ def test_same_as_stock(task):
 
     def work(rank):
         case = Case(task, {"per_device_train_batch_size": 2, "eval_strategy": "epoch", **ACROSS}, rows=24)
+        # Stock's evaluation is right for one round of batches that have as many labels.
+        rows = case.data()[:2] * 2
+        case = case.but(per_device_eval_batch_size=2, extras=lambda _: {"eval_dataset": rows})
         trainer = compare(case).trainer
         return trainer.model_wrapped.process_group.size(), type(trainer.model_wrapped).__name__
 
