@@ -138,6 +138,7 @@ def keep_generators(trainer):
 
     def forked(*args, **kwargs):
         with torch.random.fork_rng():
+            torch.manual_seed(trainer.args.seed + trainer.args.process_index)
             return loop(*args, **kwargs)
 
     trainer.evaluation_loop = forked

@@ -20,11 +20,12 @@ from looptrainer import LoopTrainer
 from tests.harness import ranks
 from tests.harness.callbacks import at, calling
 from tests.harness.case import PLAIN_SGD, looping
+from tests.harness.differential import keep_generators
 from tests.harness.modes import MODES, ModeCase, assert_really, whole_weights
 from tests.harness.oracle import ACROSS, error, in_order, plain_loop
 from tests.harness.ranks import on_two_ranks
 from tests.harness.runs import given, history, scored, steps_saved
-from tests.harness.tasks import with_lora
+from tests.harness.tasks import collate, with_lora
 
 ZERO = [mode for mode in MODES if mode.startswith("ZeRO")]
 SHARDED = [mode for mode in MODES if mode != "DDP"]
@@ -46,6 +47,8 @@ def outcome(case, base, checkpoint=None):
     """The weights and the log."""
 
     def drive(trainer):
+        if base is Trainer:
+            keep_generators(trainer)
         trainer.train(checkpoint)
         assert_really(case.mode, trainer)
         found.extend([whole_weights(trainer), history(trainer)])
@@ -187,6 +190,50 @@ def test_the_best_model_is_loaded(mode):
         assert torch.equal(
             outcome(case, LoopTrainer)[0],
             outcome(case.but(max_steps=2, load_best_model_at_end=False, save_strategy="no"), Trainer)[0],
+        )
+
+    on_two_ranks(work)
+
+
+@pytest.mark.parametrize("mode", ["DDP", "FSDP 2, full", "FSDP 1", "ZeRO 2", "ZeRO 3"])
+def test_an_evaluation_counts_each_row_once(mode):
+    class ByLength(LoopTrainer):
+        def loss_and_metrics(self, model, inputs):
+            return model(**inputs).logits[:, 0].square().sum() / len(inputs["labels"]), {}
+
+    case = ModeCase(mode=mode).but(max_steps=1, learning_rate=0.0, per_device_eval_batch_size=4)
+    rows = case.data()[:11]
+
+    def work(rank):
+        def drive(trainer):
+            trainer.train()
+            found.extend([trainer.evaluate(rows)["eval_loss"], trainer.predict(rows).predictions[:, 0]])
+
+        found = []
+        case.but(drive=drive).train(ByLength)
+        return found
+
+    logits = case.model().eval()(**collate(rows)).logits[:, 0].detach()
+    for loss, predictions in on_two_ranks(work):
+        assert loss == pytest.approx(logits.square().sum().item() / 11, rel=1e-5)
+        torch.testing.assert_close(torch.tensor(predictions), logits)
+
+
+@pytest.mark.parametrize("mode", ["FSDP 2, sharded", "ZeRO 2", "ZeRO 3"])
+def test_scoring_trainer_s_best_checkpoint_again_leaves_the_run_as_it_was(mode):
+    case = scored(ModeCase(mode=mode, dropout=0.0), [1, 9, 8, 7]).but(
+        save_strategy="steps", save_total_limit=None, lr_scheduler_type="constant"
+    )
+
+    def work(rank):
+        outcome(case.but(max_steps=3), Trainer)
+        going_on = case.but(max_steps=4, load_best_model_at_end=False, output_dir="later")
+        unscored = going_on.but(metric_for_best_model=None, greater_is_better=None)
+        assert torch.equal(
+            *(
+                outcome(each, LoopTrainer, "out/checkpoint-3")[0]
+                for each in (going_on, unscored.but(output_dir="other"))
+            )
         )
 
     on_two_ranks(work)

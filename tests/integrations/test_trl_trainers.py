@@ -50,6 +50,38 @@ def test_equals_the_plain_class_on_two_processes(name):
     assert on_two_ranks(work) == [(True, True, True)] * 2
 
 
+@pytest.mark.parametrize("name", ["SFT", "SFT, padding-free", "DPO", "Reward"])
+def test_eval_loss_at_any_batch_size_and_on_two_processes(name):
+    def score(size):
+        found = []
+        case = CASES[name].but(per_device_eval_batch_size=size, dataloader_drop_last=True, rows=7)
+        case.but(drive=lambda trainer: found.append(trainer.evaluate(trainer.train_dataset))).train(LoopTrainer)
+        return found[0]["eval_loss"]
+
+    assert [*on_two_ranks(lambda rank: score(2)), score(3)] == pytest.approx([score(7)] * 3, rel=1e-5)
+
+
+def test_grpo_evaluates_a_short_last_batch_on_two_processes():
+    case = CASES["GRPO"].but(per_device_eval_batch_size=6, eval_strategy="epoch", num_train_epochs=1)
+    assert all(on_two_ranks(lambda rank: "eval_loss" in case.train(LoopTrainer).state.log_history[-2]))
+
+
+def test_data_seed_decides_grpo_s_order():
+    def prompts(seed, data_seed):
+        class Noting(LoopTrainer):
+            def run_step(self, run, window):
+                found.append(window.batches[0])
+                super().run_step(run, window)
+
+        found = []
+        CASES["GRPO"].but(options={"seed": seed, "data_seed": data_seed, "max_steps": 2}).but(**GENERATING).train(
+            Noting
+        )
+        return found
+
+    assert prompts(1, 3) == prompts(2, 3) != prompts(1, 4)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_resuming_is_exact(name):
     assert_resumes_exactly(CASES[name].but(**SAVING), steps=[1, 2, 3, 5])

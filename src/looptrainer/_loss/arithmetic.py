@@ -227,7 +227,9 @@ def _scaled(
     if is_vector and len(tag.terms) > 1 and not tag.is_stacked:
         return _statistic(op)
     terms, site = [], call_site() if note else ""
-    shared = Factor(factor.detach().flatten()[0] if is_tensor else factor, power, site, count)
+    shared = Factor(
+        factor.detach().flatten()[0] if is_tensor else factor, power, site, count, not is_tensor and factor == op.rows
+    )
     for term in tag.terms:
         own = factor.detach().flatten()[term.slot] if is_vector and tag.is_stacked else shared.number
         changes: dict[str, Any] = {}

@@ -73,6 +73,8 @@ def as_mean(term: Term, factors: Sequence[Factor], numbers_read: NumbersRead) ->
         number, source = known
         predict = source.predict and _times(source.predict, used / number if number else 1)
         count = replace(count, words=source.words, predict=predict, measure=lambda: used if number else 0)
+    elif first.equals_rows and len(factors) == 1:
+        count = replace(count, words="rows", predict=count_rows)
     return replace(term, kind=Kind.MEAN, count=replace(count, guarded=lambda: used, identity=identity))
 
 
@@ -163,7 +165,10 @@ def _predicted_only(term: Term) -> Term:
         return replace(term, kind=Kind.MEAN, count=ROWS)
     if term.count is None or term.count.measure is None:
         return term
-    if term.count.name.startswith(f"{MEASURED} ") and term.count.predict is None:  # It is divided by a number.
+    if term.count.name.startswith(f"{MEASURED} ") and term.count.predict in (
+        None,
+        count_rows,
+    ):  # It is divided by a number.
         return replace(term, count=ROWS)
     if term.count.predict is None or not term.count.any_shape:
         raise undecided("it is computed where it can't be seen, and is a mean over a count that can't be predicted")

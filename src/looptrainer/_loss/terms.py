@@ -29,13 +29,15 @@ class Kind(Enum):
 class Factor:
     """A number that a term has been multiplied (`power` 1) or divided (-1) by, at the line `site`.
 
-    `count` is what the number counts, where it is a tensor that a loop has added up.
+    `count` is what the number counts, where it is a tensor that a loop has added up. `equals_rows` says that it
+    is the number of the micro-batch's rows, which may be by chance.
     """
 
     number: Any
     power: int
     site: str
     count: Count | None = None
+    equals_rows: bool = False
 
 
 def product(factors: Iterable[Factor]) -> Any:

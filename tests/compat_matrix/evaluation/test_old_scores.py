@@ -52,11 +52,11 @@ def test_the_old_best_stays_if_it_is_better_and_training_goes_on_from_the_resume
             super().run_step(run, window)
 
         def loss_and_metrics(self, model, inputs):
-            return model(**inputs).loss * (-1 if model.training else 1), {}
+            return model(**inputs).loss * (-5 if model.training else 1), {}
 
-    case = case_of(lr_scheduler_type="constant", save_total_limit=3)
+    case = case_of(lr_scheduler_type="constant", save_total_limit=3, optim="sgd")
     last = case.but(max_steps=2, load_best_model_at_end=False, metric_for_best_model="loss").train(biased(Trainer))
-    trainer = resumed(case.but(learning_rate=0.3), Ascending)
+    trainer = resumed(case, Ascending)
     assert torch.equal(trainer.seen[0], flat(last.model))
     scores = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
     assert trainer.state.best_model_checkpoint.endswith("checkpoint-1")
