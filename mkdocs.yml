@@ -32,6 +32,7 @@ nav:
       - updates.md
       - data.md
       - metrics.md
+      - evaluation.md
       - checkpoints.md
       - faults.md
       - speed.md

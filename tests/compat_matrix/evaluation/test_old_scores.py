@@ -54,7 +54,7 @@ def test_the_old_best_stays_if_it_is_better_and_training_goes_on_from_the_resume
         def loss_and_metrics(self, model, inputs):
             return model(**inputs).loss * (-5 if model.training else 1), {}
 
-    case = case_of(lr_scheduler_type="constant", save_total_limit=3, optim="sgd")
+    case = case_of(lr_scheduler_type="constant", save_total_limit=3, optim="sgd", max_grad_norm=0.0)
     last = case.but(max_steps=2, load_best_model_at_end=False, metric_for_best_model="loss").train(biased(Trainer))
     trainer = resumed(case, Ascending)
     assert torch.equal(trainer.seen[0], flat(last.model))
