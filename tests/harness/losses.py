@@ -139,6 +139,12 @@ def chunks_of_positions(logits, batch):
     return sum(part.sum() for part in sums) / sum(part.sum().item() for part in counts)
 
 
+def over_objects(logits, batch):
+    found = [row[ids < 4] for row, ids in zip(logits, batch["input_ids"] + 9 * (batch["input_ids"] == 0), strict=True)]
+    objects = torch.cat(found)
+    return objects.square().sum() / max(len(objects), 1) / 30
+
+
 def in_slots(logits, batch):
     parts = torch.zeros(3)
     parts[0] = entropy(logits, batch)
@@ -253,6 +259,7 @@ TERMS = {
     "a sum, in a loop after a mean": lambda logits, batch: sum(by_row(logits, batch) / 20, entropy(logits, batch)),
     "a constant in between": lambda logits, batch: entropy(logits, batch) + 0.5 + by_row(logits, batch).mean(),
     "labels, in chunks of positions": chunks_of_positions,
+    "objects, guarded": over_objects,
     "in slots": in_slots,
     "by a dot product": by_dot,
     "a rare sum first": rare_sum_first,

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -62,14 +62,22 @@ def getter_replaced(trainer: LoopTrainer, name: str, getter: Callable[..., Any])
 
 def shard_filled_from(shard: Any, batch_sampler: Any) -> Swap:
     """Without `even_batches` processes would make different numbers of steps, and wait for each other for good."""
-    return patch_all([patch_attr(shard, "batch_sampler", batch_sampler), patch_attr(shard, "even_batches", True)])
+    is_even = shard.batch_size is not None  # Otherwise `batch_sampler` fills the last round itself.
+    return patch_all([patch_attr(shard, "batch_sampler", batch_sampler), patch_attr(shard, "even_batches", is_even)])
 
 
-def gathering_replaced(trainer: LoopTrainer, gather: Callable[..., Any]) -> Swap:
+@contextmanager
+def gathering_replaced(trainer: LoopTrainer, gather: Callable[..., Any]) -> Iterator[None]:
     """The loop gathers by `gather_function` from 4.35, and has no hook between a step and that call."""
-    if hasattr(trainer, "gather_function"):
-        return patch_attr(trainer, "gather_function", gather)
-    return patch_attr(trainer.accelerator, "gather_for_metrics", gather)
+    if not hasattr(trainer, "gather_function"):
+        with patch_attr(trainer.accelerator, "gather_for_metrics", gather):
+            yield
+        return
+    before, trainer.gather_function = trainer.gather_function, gather
+    try:
+        yield
+    finally:
+        trainer.gather_function = before  # The loop assigns it too, which would undo an outer evaluation's swap.
 
 
 def metric_functions_replaced(trainer: LoopTrainer, preprocess: Any, compute_metrics: Any) -> Swap:

@@ -36,6 +36,8 @@ def before_loaders_prepared(trainer: LoopTrainer, adapt: Callable[[Any], None]) 
 
 def change_loader(dataloader: Any, **attributes: Any) -> None:
     """torch refuses to have these assigned, though it only reads them when a pass begins."""
+    if "multiprocessing_context" in attributes:  # This one is a property.
+        dataloader.multiprocessing_context = attributes.pop("multiprocessing_context")
     vars(dataloader).update(attributes)
 
 

@@ -6,16 +6,16 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import TYPE_CHECKING, Any
 
 import torch
-from accelerate.utils import recursively_apply
+from accelerate.utils import DistributedType, recursively_apply
 from transformers import PreTrainedModel
 
 from looptrainer._compat.parallel import splits_model
 from looptrainer._compat.patching import patch_all, patch_attr
-from looptrainer._utils.models import uncompiled
+from looptrainer._utils.models import saves_adapter, uncompiled
 
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
@@ -170,6 +170,22 @@ def _one_in_place_of(steps: int) -> int:
     return shown
 
 
+def _detector(model: Any) -> Any:
+    """The detection and segmentation models of transformers divide their loss by a count over all processes."""
+    model = uncompiled(model).get_base_model() if saves_adapter(model) else uncompiled(model)
+    own = (cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("transformers."))
+    return model if any(name.endswith(("ForObjectDetection", "Segmentation")) for name in own) else None
+
+
+def _on_one_process(forward: Callable[..., Any], state: Any) -> Callable[..., Any]:
+    @wraps(forward)
+    def alone(*args: Any, **kwargs: Any) -> Any:
+        with patch_attr(state, "distributed_type", DistributedType.NO), patch_attr(state, "num_processes", 1):
+            return forward(*args, **kwargs)
+
+    return alone
+
+
 def shown_as_whole_window(trainer: LoopTrainer, length: int, marks_processes: bool) -> AbstractContextManager[None]:
     """Trainer's code and the user's scale a loss by these attributes, and neither has a hook to keep it from that."""
     args, swaps = trainer.args, []
@@ -178,6 +194,8 @@ def shown_as_whole_window(trainer: LoopTrainer, length: int, marks_processes: bo
         swaps.append(patch_attr(trainer, "current_gradient_accumulation_steps", _one_in_place_of(length)))
     if getattr(args, "average_tokens_across_devices", False):
         swaps.append(patch_attr(args, "average_tokens_across_devices", False))
+    if trainer.accelerator.num_processes > 1 and (model := _detector(trainer.model)) is not None:
+        swaps.append(patch_attr(model, "forward", _on_one_process(model.forward, args.distributed_state)))
     if marks_processes and trainer.accelerator.num_processes > 1:
         for state in (trainer.accelerator.state, args.distributed_state):
             swaps.append(patch_attr(state, "num_processes", _ProcessCount(state.num_processes)))

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 def _named_parameters(model: Any) -> list[str]:
+    if isinstance(model, torch.jit.ScriptModule):  # Its `forward` has no signature.
+        return []
     parameters = inspect.signature(model.forward).parameters.values()
     return [each.name for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
@@ -32,9 +34,11 @@ def _wrapped_by(model: Any) -> Any:
         return model.get_base_model()
     if not isinstance(model, torch.nn.Module) or isinstance(model, (PreTrainedModel, torch.jit.ScriptModule)):
         return None
-    if not _takes_any_keyword(model) or any("label" in name for name in _named_parameters(model)):
+    if not _takes_any_keyword(model) or any(
+        "label" in name or name == "return_loss" for name in _named_parameters(model)
+    ):
         return None
-    children = list(model.children())
+    children = [each for each in model.children() if not isinstance(each, torch.jit.ScriptModule)]
     with_labels = [each for each in children if find_labels(type(innermost(each)))]
     candidates = with_labels or ([] if _named_parameters(model) else children)
     # Beside a teacher, the student is the one that is trained.
@@ -64,7 +68,7 @@ def look_inside_wrappers(trainer: LoopTrainer) -> None:
 
 
 def add_inner_columns(trainer: LoopTrainer) -> None:
-    """To those that `remove_unused_columns` keeps."""
+    """Have `remove_unused_columns` keep the columns that the model inside a wrapper takes."""
     columns: Any = trainer._signature_columns
     inner = [
         name for layer in _layers(trainer.model)[1:] if not saves_adapter(layer) for name in _named_parameters(layer)

@@ -7,8 +7,8 @@ accelerate fills them all up with rows from the start of the set.
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -28,33 +28,34 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class LastRound:
-    """This process's part in it.
+    """What this process has in the last round.
 
     Attributes:
         filled: Its batch as accelerate has loaded it.
         rows: How many of those rows are real.
-        short: If one process has a short batch, every process has a batch of that size here.
-        is_short: That process is this one, so `short` has its real rows.
+        short_batch: If one process has a short batch, every process has a batch of that size here.
+        owns_short_batch: That process is this one, so `short_batch` has its real rows.
     """
 
     filled: Any
     rows: int
-    short: Any = None
-    is_short: bool = False
+    short_batch: Any = None
+    owns_short_batch: bool = False
 
 
 class _RecordedBatchSampler:
     """Keeps the indices of a batch sampler's last round, from before accelerate fills it up."""
 
-    def __init__(self, batch_sampler: Any, batches_per_round: int) -> None:
-        self._batch_sampler, self._size = batch_sampler, batches_per_round
+    def __init__(self, batch_sampler: Any, batches_per_round: int, fills_round: bool) -> None:
+        self._batch_sampler, self._size, self._fills_round = batch_sampler, batches_per_round, fills_round
         self.last_round: list[list[Any]] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._batch_sampler, name)
 
     def __len__(self) -> int:
-        return len(self._batch_sampler)
+        length = len(self._batch_sampler)
+        return length + -length % self._size if self._fills_round else length
 
     def __iter__(self) -> Iterator[Any]:
         for number, indices in enumerate(self._batch_sampler):
@@ -62,6 +63,8 @@ class _RecordedBatchSampler:
                 self.last_round.clear()
             self.last_round.append(list(indices))
             yield indices
+        if self._fills_round and self.last_round:
+            yield from [self.last_round[0]] * (self._size - len(self.last_round))
 
 
 class EvaluationBatches:
@@ -70,7 +73,6 @@ class EvaluationBatches:
     Attributes:
         last_round: It is set while the last round is run on several processes.
         rows_in_batch: Those of the batch that was last yielded.
-        is_uneven: Processes may have batches of different sizes in any round.
     """
 
     def __init__(self, trainer: LoopTrainer, dataloader: Any, limit: int | None) -> None:
@@ -80,11 +82,11 @@ class EvaluationBatches:
         self._shard: Any = next(
             (x for x in candidates if isinstance(x, (BatchSamplerShard, IterableDatasetShard))), None
         )
-        self._length = len(dataloader) if bool(has_length(dataloader)) else None
+        with self._recording():
+            self._length = len(dataloader) if bool(has_length(dataloader)) else None
         self._limit = limit if limit is not None and (self._length is None or limit < self._length) else None
         self._rows = self.rows_in_batch = 0
         self.last_round: LastRound | None = None
-        self.is_uneven = self._shard is not None and self._shard.batch_size is None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._dataloader, name)
@@ -94,18 +96,26 @@ class EvaluationBatches:
             raise TypeError("This dataloader has no length.")
         return self._limit or self._length
 
+    @contextmanager
+    def _recording(self) -> Iterator[_RecordedBatchSampler | None]:
+        shard = self._shard
+        if not isinstance(shard, BatchSamplerShard):
+            yield None
+            return
+        per_round = 1 if shard.split_batches else shard.num_processes
+        # Early releases of accelerate can't fill a round whose batches have no fixed size.
+        recorded = _RecordedBatchSampler(shard.batch_sampler, per_round, fills_round=shard.batch_size is None)
+        with compat.shard_filled_from(shard, recorded):
+            yield recorded
+
     def __iter__(self) -> Iterator[Any]:
-        dataloader, recorded, self._rows = self._dataloader, None, 0
-        with ExitStack() as stack:
-            if isinstance(self._shard, BatchSamplerShard):
-                per_round = 1 if self._shard.split_batches else self._shard.num_processes
-                recorded = _RecordedBatchSampler(self._shard.batch_sampler, per_round)
-                stack.enter_context(compat.shard_filled_from(self._shard, recorded))
+        dataloader, self._rows = self._dataloader, 0
+        with self._recording() as recorded:
             for number, batch in enumerate(dataloader, 1):
                 has_ended = getattr(dataloader, "end_of_dataloader", False)
                 last = self._find_last_round(batch, recorded) if has_ended and self._ranks.count > 1 else None
                 self.last_round = last
-                batch = last.short if last is not None and last.is_short else batch
+                batch = last.short_batch if last is not None and last.owns_short_batch else batch
                 self.rows_in_batch = count_rows(batch)
                 self._rows += self.rows_in_batch if last is None else last.rows
                 is_cut_off = number == self._limit and not has_ended
@@ -123,41 +133,55 @@ class EvaluationBatches:
         if state.active_dataloader is self._dataloader:
             state._remove_dataloader(self._dataloader)
 
-    def rows_seen(self, trainers_count: int | None) -> int | None:
+    def rows_seen(self, counted: int | None) -> int | None:
         """Trainer takes the set's length, or else counts one process's rows. Every process must call this."""
         is_right = self._limit is None and has_length(getattr(self._dataloader, "dataset", None))
-        return trainers_count if is_right else sum(self._ranks.gather(self._rows))
+        return counted if is_right else sum(self._ranks.gather(self._rows))
 
     def _find_last_round(self, batch: Any, recorded: _RecordedBatchSampler | None) -> LastRound | None:
         if self._parts.drop_last:  # A getter of the user's has asked for that, so nothing was filled up.
             return None
-        last = self._from_indices(batch, recorded.last_round) if recorded else self._from_remainder(batch)
+        stream = getattr(self._shard, "dataset", None)
+        if recorded is not None:
+            last = self._from_parts(batch, recorded.last_round, self._fetch)
+        elif isinstance(stream, CountedStream):
+            size = self._shard.batch_size
+            rows = stream.last_round(size if self._shard.split_batches else size * self._shard.num_processes)
+            last = self._from_parts(batch, [rows] if self._shard.split_batches else _chunks(rows, size), list)
+        else:
+            last = self._from_remainder(batch)
         return LastRound(batch, last.rows) if last and compat.needs_whole_groups(self._trainer) else last
 
-    def _from_indices(self, batch: Any, parts: list[list[Any]]) -> LastRound:
-        """The short batch is collated anew, since a collated one can't always be cut into its rows."""
-        shard, core, size = self._shard, self._parts.core, self._shard.batch_size
+    def _from_parts(self, batch: Any, parts: list[list[Any]], fetch: Callable[[list[Any]], Any]) -> LastRound | None:
+        """`parts` has the real items of each batch. The short one is collated anew, as not every batch can be cut."""
+        shard, size = self._shard, self._shard.batch_size
         if shard.split_batches:
             size //= shard.num_processes
-            parts = [parts[0][start : start + size] for start in range(0, len(parts[0]), size)]
+            parts = _chunks(parts[0], size)
         rows = len(parts[shard.process_index]) if shard.process_index < len(parts) else 0
         if size is None or len(parts[-1]) == size:
             return LastRound(batch, rows)
-        indices, dataset = parts[-1], core.dataset
-        items = dataset[indices] if core.batch_sampler is None else [dataset[index] for index in indices]
-        return LastRound(batch, rows, core.collate_fn(items), is_short=0 < rows < size)
+        return LastRound(batch, rows, self._parts.core.collate_fn(fetch(parts[-1])), owns_short_batch=0 < rows < size)
+
+    def _fetch(self, indices: list[Any]) -> Any:
+        core = self._parts.core
+        if core.batch_sampler is None:  # Its sampler gives whole batches.
+            return core.dataset[indices]
+        at_once = getattr(core.dataset, "__getitems__", None)
+        return at_once(indices) if at_once else [core.dataset[index] for index in indices]
 
     def _from_remainder(self, batch: Any) -> LastRound | None:
-        """For a stream, and for batches that the main process hands out. Their rows can't be read again."""
-        shard, size, remainder = self._shard, count_rows(batch), getattr(self._dataloader, "remainder", -1)
-        if shard is not None and isinstance(shard.dataset, CountedStream):
-            remainder = shard.dataset.rows % (size * shard.num_processes)
+        """For batches that the main process hands out, which accelerate has cut by rows already."""
+        size, remainder = count_rows(batch), getattr(self._dataloader, "remainder", -1)
         if remainder <= 0:
             return None
-        process = self._trainer.accelerator.process_index if shard is None else shard.process_index
-        rows = min(max(remainder - process * size, 0), size)
+        rows = min(max(remainder - self._trainer.accelerator.process_index * size, 0), size)
         short = _first_rows(batch, remainder % size, size) if remainder % size else None
-        return LastRound(batch, rows, short, is_short=0 < rows < size)
+        return LastRound(batch, rows, short, owns_short_batch=0 < rows < size)
+
+
+def _chunks(items: list[Any], size: int) -> list[list[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def _first_rows(value: Any, rows: int, size: int) -> Any:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_utils import has_length
 
@@ -16,38 +17,41 @@ if TYPE_CHECKING:
 
 
 class CountedStream(IterableDataset[Any]):
-    """A stream that knows afterwards how many rows it had, which tells the last round's real rows from its filler.
+    """A stream that keeps its last `tail` rows, which tells the last round's real rows from its filler.
 
     It also hides a stream of `datasets` from accelerate, which would give each process other files of it.
     """
 
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
-        self._rows = torch.zeros((), dtype=torch.int64).share_memory_()  # A worker may be the one to count.
-
-    @property
-    def rows(self) -> int:
-        return int(self._rows)
+    def __init__(self, stream: Any, tail: int) -> None:
+        self._stream, self._rows = stream, 0
+        self._tail: deque[Any] = deque(maxlen=tail)
 
     def __iter__(self) -> Iterator[Any]:
-        rows = 0
+        self._rows = 0
         for row in self._stream:
-            rows += 1
+            self._rows += 1
+            self._tail.append(copy.copy(row))  # A collator may pop its labels.
             yield row
-        self._rows.fill_(rows)
+
+    def last_round(self, rows_per_round: int) -> list[Any]:
+        return list(self._tail)[-(self._rows % rows_per_round or rows_per_round) :]
 
 
 def _in_order(trainer: LoopTrainer, build: Callable[[], Any], keeps_workers: bool) -> Any:
     """Call `build`, which is a dataloader's getter, without the options that are meant for training."""
+    accelerator = trainer.accelerator
 
     def adapt(loader: DataLoader[Any]) -> None:
         if not isinstance(loader.dataset, IterableDataset):
             return
         # Several workers would take turns at a stream, or else each read all of it.
         compat.change_loader(loader, num_workers=min(loader.num_workers, 1))
-        is_wrapped = isinstance(loader.dataset, CountedStream)
-        if trainer.accelerator.num_processes > 1 and not is_wrapped and not has_length(loader.dataset):
-            compat.change_loader(loader, dataset=CountedStream(loader.dataset))
+        each_reads_all = accelerator.num_processes > 1 and accelerator.dispatch_batches is False
+        if each_reads_all and loader.batch_size and not isinstance(loader.dataset, CountedStream):
+            stream = CountedStream(loader.dataset, tail=loader.batch_size * accelerator.num_processes)
+            # In a worker, the stream's last rows would be out of reach.
+            no_workers = {"num_workers": 0, "persistent_workers": False, "prefetch_factor": None, "timeout": 0}
+            compat.change_loader(loader, dataset=stream, **no_workers, multiprocessing_context=None)
 
     with compat.evaluation_arguments(trainer.args, keeps_workers), compat.before_loaders_prepared(trainer, adapt):
         return build()
@@ -66,6 +70,8 @@ def prediction_loader(trainer: LoopTrainer, getter: Callable[..., Any], *args: A
 
 def _may_keep_workers(trainer: LoopTrainer, given: Any) -> bool:
     """Trainer keeps one dataloader for each name, and hands it out again whichever set it is asked for."""
+    if not getattr(trainer.args, "dataloader_persistent_workers", False):
+        return False
     sets: Any = trainer.eval_dataset
     name = given if isinstance(given, str) else None
     if name is None and given is not None and given is not sets:

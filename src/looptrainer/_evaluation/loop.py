@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-from transformers import set_seed
+import torch
 from transformers.trainer_utils import EvalLoopOutput
 
 from looptrainer import compat
@@ -16,7 +16,7 @@ from looptrainer._data.loader_parts import loader_parts
 from looptrainer._data.workers import ignoring_signals
 from looptrainer._evaluation.batches import EvaluationBatches
 from looptrainer._evaluation.outputs import OutputCollector
-from looptrainer._evaluation.precision import weights_restored
+from looptrainer._evaluation.precision import model_restored
 from looptrainer._loss.hooks import LossHooks
 from looptrainer._loss.side_effects import side_effects_undone
 from looptrainer._loss.whole_set import SetLoss
@@ -26,6 +26,7 @@ from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.logging import OnceLogger
 from looptrainer._utils.rng import fork_rng
 from looptrainer._utils.rng_tracker import RNGTracker
+from looptrainer._utils.seeded_sampler import seed_global_generators
 
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
@@ -44,18 +45,19 @@ def evaluate_set(
     state, ranks = trainer._loop_state, Collectives(trainer.accelerator)
     limit = None if predicts else trainer.loop_options.max_eval_batches  # predict() owes a result for every row.
     batches = EvaluationBatches(trainer, dataloader, limit)
-    outputs, step = OutputCollector(trainer, batches), _Step(trainer, batches)
+    outputs, step = OutputCollector(trainer, batches, predicts), _Step(trainer, batches)
 
     def prediction_step(*args: Any, **kwargs: Any) -> Any:
         with outputs.inside_step():
             result = step.run(*args, **kwargs)
         return outputs.from_step(*result)
 
+    prediction_step.plain = step.plain  # type: ignore[attr-defined]
     was_evaluating, state.evaluating = state.evaluating, True
     try:
         with (
             _randomness_isolated(trainer, dataloader, seeded=not predicts),
-            weights_restored(trainer),
+            model_restored(trainer),
             ignoring_signals(trainer, dataloader),
             state.metrics.redirected() as recorded,
             outputs.collecting(),
@@ -69,20 +71,23 @@ def evaluate_set(
 
     loss, figures = step.set_loss.result(ranks)
     ours = recorded.flush(ranks) | figures | (step.perplexity.result(ranks) if step.perplexity else {})
-    trainers = dict(output.metrics or {})
-    if loss is not None and not math.isclose(loss, trainers.get(f"{prefix}_loss", loss), rel_tol=_ROUNDING):
-        trainers[f"{prefix}_loss"] = loss
-    named = {f"{prefix}_{name}": value for name, value in ours.items()}
-    # Trainer's metrics come first, and win a clash of names.
-    return output._replace(metrics=trainers | named | trainers, num_samples=batches.rows_seen(output.num_samples))
+    metrics = dict(output.metrics or {})
+    if loss is not None and not math.isclose(loss, metrics.get(f"{prefix}_loss", loss), rel_tol=_ROUNDING):
+        metrics[f"{prefix}_loss"] = loss
+    for name, value in ours.items():
+        metrics.setdefault(f"{prefix}_{name}", value)  # A result of `compute_metrics` wins a clash of names.
+    return output._replace(metrics=metrics, num_samples=batches.rows_seen(output.num_samples))
 
 
 @contextmanager
 def _randomness_isolated(trainer: LoopTrainer, dataloader: Any, seeded: bool) -> Iterator[None]:
     """Training draws the same numbers whether or not it evaluates. If `seeded`, so does every evaluation."""
-    with fork_rng(trainer.args.device), RNGTracker(loader_parts(trainer, dataloader).parts).undone():
+    device, seed = trainer.args.device, trainer.args.seed + trainer.args.process_index
+    with fork_rng(device), RNGTracker(loader_parts(trainer, dataloader).parts).undone():
         if seeded:
-            set_seed((trainer.args.seed + trainer.args.process_index) % 2**32)
+            seed_global_generators(seed)
+            if device.type != "cpu" and hasattr(module := getattr(torch, device.type, None), "manual_seed"):
+                module.manual_seed(seed)  # type: ignore[union-attr]
         yield
 
 
@@ -90,41 +95,47 @@ class _Step:
     """Stands outside of `prediction_step`, and adds each batch's loss and metrics to those of the set."""
 
     def __init__(self, trainer: LoopTrainer, batches: EvaluationBatches) -> None:
-        self._trainer, self._batches, self._prediction_step = trainer, batches, trainer.prediction_step
+        self._trainer, self._batches = trainer, batches
+        # `compute_metrics` may start an evaluation of its own, whose batches must not be added to the outer one's.
+        self.plain = getattr(trainer.prediction_step, "plain", trainer.prediction_step)
         self._unpadder, self._metrics = _unpadder(trainer), trainer._loop_state.metrics
         self.set_loss = SetLoss(trainer, LossHooks(trainer))
         self.perplexity = Perplexity(trainer, self._metrics) if trainer.loop_options.perplexity else None
 
     def run(self, model: Any, inputs: Any, prediction_loss_only: bool, *args: Any, **kwargs: Any) -> Any:
         def call(batch: Any, loss_only: bool) -> Any:
-            return self._prediction_step(model, batch, loss_only, *args, **kwargs)
+            return self.plain(model, batch, loss_only, *args, **kwargs)
 
         last = self._batches.last_round
-        if last is None or last.short is None:
-            return self._pass(model, call, inputs, prediction_loss_only, counts=last is None or last.rows > 0)
+        if last is None or last.short_batch is None:
+            return self._pass(model, call, inputs, prediction_loss_only, is_real=last is None or last.rows > 0)
         # A step may exchange tensors, which must have one shape on all processes. So they all run their filled batch,
         # and then all run the short one. Each keeps the pass that has its own rows.
-        filled = self._pass(model, call, last.filled, prediction_loss_only, counts=last.rows > 0 and not last.is_short)
+        filled = self._pass(
+            model, call, last.filled, prediction_loss_only, is_real=last.rows > 0 and not last.owns_short_batch
+        )
         recorded = self._metrics.target
         with side_effects_undone(self._trainer, None), self._metrics.redirected(recorded):
-            short = self._pass(model, call, copy.copy(last.short), prediction_loss_only, counts=last.is_short)
-        return short if last.is_short else filled
+            short = self._pass(
+                model, call, copy.copy(last.short_batch), prediction_loss_only, is_real=last.owns_short_batch
+            )
+        return short if last.owns_short_batch else filled
 
-    def _pass(self, model: Any, call: Callable[[Any, bool], Any], batch: Any, loss_only: bool, counts: bool) -> Any:
-        """Unless it `counts`, it only keeps this process in step with the others."""
+    def _pass(self, model: Any, call: Callable[[Any, bool], Any], batch: Any, loss_only: bool, is_real: bool) -> Any:
+        """A pass that is not real only keeps this process in step with the others."""
         with ExitStack() as stack:
-            stack.enter_context(nullcontext() if counts else self._metrics.redirected())
+            stack.enter_context(nullcontext() if is_real else self._metrics.redirected())
             if self.perplexity:
-                stack.enter_context(self.perplexity.measuring(model, batch, counts))
+                stack.enter_context(self.perplexity.measuring(model, batch, is_real))
             inputs = batch
             if self._unpadder and loss_only:
                 inputs, context = self._unpadder.for_loss(batch)
                 stack.enter_context(context())
-            return self.set_loss.run(model, call, batch, inputs, loss_only, counts)
+            return self.set_loss.run(model, call, batch, inputs, loss_only, is_real)
 
 
 def _unpadder(trainer: LoopTrainer) -> Unpadder | None:
-    """That of the run in progress, if there is one, as it has made its trials already."""
+    """Use the unpadder of the run in progress, if there is one, as it has made its trials already."""
     options, loop = trainer.loop_options, trainer._loop_active
     if not options.unpad or options.perplexity or compat.foreign_method(trainer, "prediction_step"):
         return None

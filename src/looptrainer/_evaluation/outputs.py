@@ -1,7 +1,7 @@
 """Gather the predictions and labels of real rows from all processes, for Trainer's loop to collect.
 
-That loop takes every list for several tensors that each have the batch's rows. A list with one entry per row, as in
-object detection, is therefore kept here. The loop gets a placeholder, and `compute_metrics` gets the rows.
+That loop takes every list for several tensors that each have the batch's rows. But a list may have one entry per row,
+as in object detection. So results with lists are kept here for `compute_metrics`, and the loop gets a placeholder.
 """
 
 from __future__ import annotations
@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import reduce
-from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from accelerate.utils import recursively_apply, send_to_device
@@ -28,16 +27,25 @@ if TYPE_CHECKING:
 _PREDICTIONS, _LABELS = "predictions", "label_ids"
 
 
+class _Part(NamedTuple):
+    """What one process has returned for one batch."""
+
+    value: Any
+    rows: int
+
+
 class OutputCollector:
-    def __init__(self, trainer: LoopTrainer, batches: EvaluationBatches) -> None:
+    """Stands between one evaluation's steps and Trainer's loop."""
+
+    def __init__(self, trainer: LoopTrainer, batches: EvaluationBatches, predicts: bool) -> None:
         self._trainer, self._batches, self._ranks = trainer, batches, Collectives(trainer.accelerator)
         self._gather_for_metrics = trainer.accelerator.gather_for_metrics
         self._preprocess, self._compute_metrics = trainer.preprocess_logits_for_metrics, trainer.compute_metrics
         self._by_batch = getattr(trainer.args, "batch_eval_metrics", False)
         self._swaps = ExitStack()
-        self._loss_is_next = False
-        self._is_per_row: dict[str, bool] = {}
-        self._kept: dict[str, list[Any]] = {}
+        self._keeps_all = predicts or not self._by_batch
+        self._loss_is_next = False  # In every release the loop gathers a step's loss before its other outputs.
+        self._kept: dict[str, list[list[_Part]]] = {}  # By field, the parts of each round.
         self._own_labels: Any = None
 
     @contextmanager
@@ -58,8 +66,8 @@ class OutputCollector:
             # XLA's processes have no group for us. Otherwise there is no filler, and only the loss is too long.
             needs_cut = is_loss or self._trainer.accelerator.num_processes > 1
             return self._gather_for_metrics(value) if needs_cut else value
-        if last is None and not self._batches.is_uneven:
-            return self._trainer.accelerator.gather(value)
+        if isinstance(value, list) and getattr(self._trainer.args, "eval_use_gather_object", False):
+            return [item for part in self._parts_of_round(value) for item in part.value]
         if last is not None and (is_loss or last.rows == 0):
             value = recursively_apply(lambda tensor: torch.atleast_1d(tensor)[: last.rows], value)
         return recursively_apply(self._gather_uneven, value)
@@ -67,40 +75,38 @@ class OutputCollector:
     def _gather_uneven(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = torch.atleast_1d(tensor)
         lengths = self._ranks.gather(len(tensor))
+        if min(lengths) == max(lengths):
+            return self._trainer.accelerator.gather(tensor)  # type: ignore[no-any-return]
         padded = torch.cat([tensor, tensor.new_zeros(max(lengths) - len(tensor), *tensor.shape[1:])])
         parts = self._trainer.accelerator.gather(padded).split(max(lengths))
         return torch.cat([part[:length] for part, length in zip(parts, lengths, strict=True)])
 
-    # Lists with one entry per row
+    # Results with lists
 
     def from_step(self, loss: Any, predictions: Any, labels: Any) -> tuple[Any, Any, Any]:
         """What the loop is given of a step's results."""
         self._loss_is_next, self._own_labels = loss is not None, labels
-        if self._has_rows_in_lists(_PREDICTIONS, predictions):
+        if _has_lists(predictions):
             kept = predictions if self._preprocess is None else self._preprocess(predictions, labels)
             predictions = self._keep(_PREDICTIONS, kept)
-        if self._has_rows_in_lists(_LABELS, labels):
+        if _has_lists(labels):
             labels = self._keep(_LABELS, labels)
         return loss, predictions, labels
 
-    def _has_rows_in_lists(self, field: str, value: Any) -> bool:
-        """The first batch decides. A list of predictions may also be of layers, each with all the batch's rows."""
-        lists = [each for each in (value if isinstance(value, tuple) else [value]) if isinstance(each, list)]
-        if lists and field not in self._is_per_row:
-            rows = self._batches.rows_in_batch
-            fitting = [each for each in lists if len(each) == rows]
-            by_row = any(field == _LABELS or any(find_batch_size(item) != rows for item in each) for each in fitting)
-            self._is_per_row[field] = self._ranks.any(by_row)
-        return bool(lists) and self._is_per_row[field]
+    def _parts_of_round(self, value: Any) -> list[_Part]:
+        last = self._batches.last_round
+        own = None if last and last.rows == 0 else _Part(send_to_device(value, "cpu"), self._batches.rows_in_batch)
+        return [part for part in self._ranks.gather(own) if part is not None]
 
     def _keep(self, field: str, value: Any) -> torch.Tensor:
         if not self._kept:
             self._swaps.enter_context(
                 compat.metric_functions_replaced(self._trainer, self._preprocessed, self._metrics_of_rows)
             )
-        last = self._batches.last_round
-        parts = self._ranks.gather(None if last and last.rows == 0 else send_to_device(value, "cpu"))
-        self._kept.setdefault(field, []).append(_joined([part for part in parts if part is not None]))
+        rounds = self._kept.setdefault(field, [])
+        if not self._keeps_all:
+            rounds.clear()
+        rounds.append(self._parts_of_round(value))
         return torch.zeros(1, device=self._trainer.args.device)
 
     def _preprocessed(self, predictions: Any, labels: Any) -> Any:
@@ -110,13 +116,16 @@ class OutputCollector:
     def _metrics_of_rows(self, prediction: Any, **options: Any) -> Any:
         assert self._compute_metrics is not None
         device = self._trainer.args.device
-        latest = {field: send_to_device(parts[-1], device) for field, parts in self._kept.items()}
+        latest = {field: send_to_device(_joined(rounds[-1]), device) for field, rounds in self._kept.items()}
         fields = latest if self._by_batch else self._all_rows()
         return self._compute_metrics(compat.prediction_with(prediction, fields), **options)
 
     def _all_rows(self) -> dict[str, Any]:
         concatenates = getattr(self._trainer.args, "eval_do_concat_batches", True)
-        fields = {field: _joined(parts) if concatenates else parts for field, parts in self._kept.items()}
+        fields = {
+            field: _joined([part for parts in rounds for part in parts]) if concatenates else list(map(_joined, rounds))
+            for field, rounds in self._kept.items()
+        }
         return {field: recursively_apply(nested_numpify, value) for field, value in fields.items()}
 
     def completed(self, output: EvalLoopOutput) -> EvalLoopOutput:
@@ -125,10 +134,24 @@ class OutputCollector:
         return output._replace(**{name: rows for name, rows in fields.items() if getattr(output, name) is not None})
 
 
-def _joined(parts: list[Any]) -> Any:
-    """Those of several batches as one."""
-    if isinstance(parts[0], list):
-        return list(chain.from_iterable(parts))
-    if isinstance(parts[0], tuple):
-        return tuple(_joined(list(each)) for each in zip(*parts, strict=True))
-    return reduce(nested_concat, parts)
+def _has_lists(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, tuple) and any(isinstance(each, list) for each in value))
+
+
+def _has_an_entry_per_row(parts: list[_Part]) -> bool:
+    """Otherwise each entry has all the rows, as with one for each task. That is assumed where both would fit."""
+    if any(len(value) != rows for value, rows in parts):
+        return False
+    sizes = {rows for _, rows in parts}
+    return len(sizes) > 1 or any(find_batch_size(entry) not in sizes for value, _ in parts for entry in value)
+
+
+def _joined(parts: list[_Part]) -> Any:
+    """Join the values of several batches, so that their rows follow each other."""
+    first = parts[0].value
+    if isinstance(first, list) and _has_an_entry_per_row(parts):
+        return [entry for part in parts for entry in part.value]
+    if isinstance(first, (list, tuple)):
+        columns = ([_Part(value[index], rows) for value, rows in parts] for index in range(len(first)))
+        return type(first)(map(_joined, columns))
+    return reduce(nested_concat, (part.value for part in parts))

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def weights_restored(trainer: LoopTrainer) -> Iterator[None]:
+def model_restored(trainer: LoopTrainer) -> Iterator[None]:
     """`bf16_full_eval` and `fp16_full_eval` round the model in place. Meanwhile its own values wait on the CPU."""
     args, model, wrapped = trainer.args, trainer.model, trainer.model_wrapped
     if trainer.is_in_train or compat.splits_model(trainer):

@@ -14,6 +14,7 @@ from looptrainer._checkpoint.best import best_metric_name
 from looptrainer._loop.components import LoopComponents
 from looptrainer._loop.triggers import Evaluate
 from looptrainer._loss.side_effects import unrecorded
+from looptrainer._utils.logging import logger
 from looptrainer._utils.modules import evaluating
 
 if TYPE_CHECKING:
@@ -36,14 +37,17 @@ def update_best_score(trainer: LoopTrainer, loop: LoopComponents, evaluate: Eval
         with evaluating(trainer.model), _weights_of(trainer, best, str(loop.run.checkpoint)), _unnoticed(trainer, step):
             score = loop.ranks.gather(evaluate().get(name))[0]
         loop.log_once.info(f"{best} was scored again, to compare it with later checkpoints. Its {name} is {score}.")
-    tracker.scores = {} if step is None or score is None else {step: float(score)}
+    if score is not None and math.isnan(score):
+        logger.warning(f"The {name} of {best} is NaN. That checkpoint is kept until a later one has a score.")
+        score = None
+    worst = -math.inf if trainer.args.greater_is_better else math.inf
+    tracker.scores = {} if step is None else {step: worst if score is None else float(score)}
     state.best_metric = score
     if hasattr(state, "best_global_step"):
         state.best_global_step = None if score is None else step
     tracker.name_best(trainer)
     if compat.steps_on_metric(scheduler := getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)):
-        worst = -math.inf if scheduler.mode == "max" else math.inf
-        scheduler.best = worst if score is None else score
+        scheduler.best = scheduler.mode_worse if score is None else score
 
 
 def _may_have_moved(trainer: LoopTrainer, name: str) -> bool:

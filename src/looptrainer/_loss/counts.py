@@ -52,6 +52,7 @@ def _count_tokens(batch: Any) -> torch.Tensor | int:
 # The name of a count that has no recipe begins with this.
 MEASURED = "measured"
 ROWS = Count("rows", "rows", count_rows)
+NOTHING = Count("nothing", "nothing", lambda batch: 0)
 MICRO_BATCHES = Count("micro-batches", "micro-batches of equal weight", lambda batch: 1)
 _TOKENS = Count("tokens", "tokens that are not padding", _count_tokens)
 _LABELS = {shift: Count("labels", "labels", partial(count_labels, shift=shift)) for shift in (False, True)}

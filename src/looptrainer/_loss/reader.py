@@ -14,6 +14,7 @@ import torch
 
 from looptrainer import compat
 from looptrainer._loss import probe
+from looptrainer._loss.counts import NOTHING
 from looptrainer._loss.hooks import LossHooks
 from looptrainer._loss.scaling import Keys, with_values
 from looptrainer._loss.side_effects import side_effects_undone, variables
@@ -83,6 +84,9 @@ class TermReader:
     def _settle(self, key: str, term: Term, terms: Sequence[Term], reading: Reading, window: Sequence[Any]) -> Term:
         assert reading.trace is not None
         numbers_read, rows = reading.trace.numbers_read, count_rows(reading.batch)
+        if term.kind is Kind.SUM and term.sizes and term.sizes[0][0] == 0:
+            # The sum of an empty tensor adds nothing, neither to a sum nor to a count, and a probe would learn nothing.
+            return replace(term, kind=Kind.MEAN, count=NOTHING)
         if not reading.can_probe:
             return probe.unprobed(term, numbers_read, rows)
         loss = _code_of(self._hooks.loss_fn)
@@ -94,8 +98,11 @@ class TermReader:
             if not all(math.isfinite(each.value) for each in once.terms.values() if each.kind is Kind.HIDDEN):
                 return term  # Nothing can be told from NaN, and an update that is made from it will be skipped.
             verdict = probe.verdict(key, term, seen, once, twice, reading.batch)
-            if term.by_row and key in once.terms and not once.terms[key].value:
-                return verdict(term, numbers_read)  # A loop that adds up to 0 has shown nothing, and is tried again.
+            may_be_guarded = term.by_row or any(
+                not torch.is_tensor(x.number) and x.number == 1 and x.power < 0 for x in term.factors
+            )
+            if may_be_guarded and key in once.terms and not once.terms[key].value:
+                return verdict(term, numbers_read)  # A sum that is 0 has shown nothing, and is tried again.
             self._verdicts[loss, key] = verdict
         return self._verdicts[loss, key](term, numbers_read)
 
@@ -104,7 +111,8 @@ class TermReader:
         for whole in (False, True):
             samples = probe.sample_batches(batch, whole)
             once = self._observation(samples[0], reading)
-            if key in once.terms or Kind.HIDDEN.name in key or count_rows(samples[0]) == count_rows(batch):
+            is_shown = key in once.terms and bool(once.terms[key].value)
+            if is_shown or Kind.HIDDEN.name in key or count_rows(samples[0]) == count_rows(batch):
                 break
         return once, self._observation(samples[1], reading)
 

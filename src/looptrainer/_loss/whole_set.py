@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
 
 _SUMS, _WHOLE = "sums", "whole"
+_LOSS = "loss"  # No metric can have this name.
 
 
 class _Tally(NamedTuple):
@@ -60,15 +61,23 @@ class _Figure:
     def add(self, value: torch.Tensor, terms: Sequence[Term] | None, whole: Term, batch: Any) -> None:
         """`whole` is what `value` is taken for without its `terms`."""
         self._has_terms &= terms is not None
-        keys, counts = Keys(), {}
-        found = [(*(keys.of_count(each) or (_SUMS, None)), each.value) for each in terms or ()]
-        for key, count, part in (*found, (_WHOLE, whole.count, value.detach().mean())):
-            divisor = 1
-            if count is not None:
-                counts[key] = divisor = count.of(batch)
-            self._values[key].append((part, count.guarded() if count and count.guarded else divisor))
-        for key, number in counts.items():
-            self._counts[key].append(number)
+        keys, numbers = Keys(), {}
+        for term in terms or ():
+            key, count = keys.of_count(term) or (_SUMS, None)
+            numbers[key] = self._add_value(key, term.value, count, batch)
+        numbers[_WHOLE] = self._add_value(_WHOLE, value.detach().mean(), whole.count, batch)
+        for key, number in numbers.items():  # Terms that share a count add it once.
+            if number is not None:
+                self._counts[key].append(number)
+
+    def _add_value(self, key: str, value: Any, count: Count | None, batch: Any) -> Any:
+        """Returns the count's value in this batch, or `None` for a sum."""
+        if count is None:
+            self._values[key].append((value, 1))
+            return None
+        number = count.of(batch)
+        self._values[key].append((value, count.guarded() if count.guarded else number))
+        return number
 
     def tallies(self) -> tuple[bool, dict[str, _Tally]]:
         """This reads the numbers from the device."""
@@ -93,7 +102,8 @@ def _combined(processes: Sequence[tuple[bool, dict[str, _Tally]]], copies: int) 
     has_no_item = [key for key in keys if counts[key] and not sum(counts[key]) and not totals[key]]
     if has_no_item and set(keys) <= {*has_no_item, CONSTANT_KEY}:
         return math.nan
-    return sum(totals[key] / ((sum(counts[key]) or copies) if counts[key] else copies) for key in keys)
+    # A sum has no count. A mean whose count is 0 in the whole set was divided by its guard, and is like a sum.
+    return sum(totals[key] / (sum(counts[key]) or copies) for key in keys)
 
 
 class SetLoss:
@@ -108,19 +118,18 @@ class SetLoss:
         self._reader = TermReader(trainer, hooks, lambda: called.model, self._shifts)
         self._skipped = SkippedModules(trainer, lambda: called.model)
         self._log_once = OnceLogger(enabled=trainer.is_world_process_zero())
-        self._loss: _Figure | None = None
-        self._metrics: dict[str, _Figure] = defaultdict(_Figure)
+        self._figures: dict[str, _Figure] = defaultdict(_Figure)
         # XLA would compile each batch's numbers into a graph of their own.
         cannot_trace = compat.shards_sequences(trainer) or trainer.args.device.type == "xla"
         is_settled = self._reduction is not None or (self._inner is not None and not hooks.names)
         self._traces, self._can_read = not (cannot_trace or is_settled), True
 
     def run(
-        self, model: Any, step: Callable[[Any, bool], Any], batch: Any, inputs: Any, loss_only: bool, counts: bool
+        self, model: Any, step: Callable[[Any, bool], Any], batch: Any, inputs: Any, loss_only: bool, is_real: bool
     ) -> Any:
         """Return `step(inputs, loss_only)`. `inputs` are `batch`, or its rows without padding.
 
-        Its loss is added to the set's if it `counts`. It is read in any case, as a probe may need every process.
+        Its loss is added to the set's if it `is_real`. It is read in any case, as a probe may need every process.
         """
         trainer, self._called.model, source = self._trainer, model, copy.copy(batch)  # The loss may pop the labels.
         trace = Trace(self._shifts) if self._traces and inputs is batch else None
@@ -138,10 +147,9 @@ class SetLoss:
                 with trace.running():
                     outputs = step(inputs, loss_only)
             terms = None if outputs[0] is None else self._terms_of_loss(outputs[0], reading)
-        if counts and outputs[0] is not None:
-            self._loss = self._loss or _Figure()
-            self._loss.add(outputs[0], terms, self._whole(source, self._reduction), source)
-        for name, value in unweighted if counts else ():
+        if is_real and outputs[0] is not None:
+            self._figures[_LOSS].add(outputs[0], terms, self._whole(source, self._reduction), source)
+        for name, value in unweighted if is_real else ():
             self._add_metric(name, value, reading)
         return outputs
 
@@ -218,13 +226,14 @@ class SetLoss:
                     if torch.is_tensor(value)
                     else None
                 )
-        self._metrics[name].add(torch.as_tensor(value).float(), terms, self._whole(reading.batch, None), reading.batch)
+        self._figures[name].add(torch.as_tensor(value).float(), terms, self._whole(reading.batch, None), reading.batch)
 
     def result(self, ranks: Collectives) -> tuple[float | None, dict[str, float]]:
         """The loss and the metrics. Every process must call it."""
-        own = {name: figure.tallies() for name, figure in (*self._metrics.items(), (None, self._loss)) if figure}
+        own = {name: figure.tallies() for name, figure in self._figures.items()}
         gathered, copies = ranks.gather(own), max(ranks.count // compat.data_parallel_size(self._trainer), 1)
         names = dict.fromkeys(name for each in gathered for name in each)
         figures = {name: _combined([each[name] for each in gathered if name in each], copies) for name in names}
-        loss = figures.pop(None, None) if ranks.count == self._trainer.accelerator.num_processes else None
-        return loss, {name: value for name, value in figures.items() if name is not None}
+        loss = figures.pop(_LOSS, None)
+        can_gather = ranks.count == self._trainer.accelerator.num_processes  # Under XLA, Trainer's loss stays.
+        return loss if can_gather else None, figures

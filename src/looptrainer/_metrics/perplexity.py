@@ -34,7 +34,7 @@ class Perplexity:
         self._log_once = OnceLogger(enabled=trainer.is_world_process_zero())
 
     @contextmanager
-    def measuring(self, model: Any, inputs: Any, counts: bool) -> Iterator[None]:
+    def measuring(self, model: Any, inputs: Any, is_real: bool) -> Iterator[None]:
         """Around one evaluation batch. Its own forward pass is used, if it makes just one."""
         labels, passes = inputs.get("labels"), list[Any]()
         original = copy.copy(inputs)
@@ -49,7 +49,7 @@ class Perplexity:
                     logits = _logits(model(**prepared), labels)
         if logits is None:
             self._log_once.warn("Perplexity is left out: it needs `labels` and `logits` for each token of a batch.")
-        elif counts:
+        elif is_real:
             self._add(logits[:, -labels.shape[1] :], labels.to(logits.device))  # This skips a soft prompt.
 
     def _add(self, logits: torch.Tensor, labels: torch.Tensor) -> None:

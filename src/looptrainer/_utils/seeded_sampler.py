@@ -28,12 +28,11 @@ class SeededSampler:
 
     A `RandomSampler` gets the order that Trainer gives it from 4.46, with `seed + epoch`.
 
-    Attributes:
-        chunk: How many items are drawn at a time. It is one batch, as a sampler may react to the training.
+    `chunk` items are drawn at a time. That is one batch, as a sampler may react to the training.
     """
 
     def __init__(self, sampler: Any, seed: int, chunk: int) -> None:
-        self.sampler, self.seed, self.chunk, self.epoch = sampler, seed, chunk, 0
+        self.sampler, self._seed, self._chunk, self._epoch = sampler, seed, chunk, 0
 
     def __getattr__(self, name: str) -> Any:
         # accelerate would give a sampler that shows a generator a new one, with a seed from the global generator.
@@ -41,28 +40,35 @@ class SeededSampler:
             raise AttributeError(name)
         return getattr(self.sampler, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A callback may change the user's sampler, as a curriculum does."""
+        if name in ("sampler", "_seed", "_chunk", "_epoch"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.sampler, name, value)
+
     def __len__(self) -> int:
         return len(self.sampler)
 
     def around(self, sampler: Any) -> SeededSampler:
         """The same seed and epoch for another sampler."""
-        other = SeededSampler(sampler, self.seed, self.chunk)
-        other.epoch = self.epoch
+        other = SeededSampler(sampler, self._seed, self._chunk)
+        other._epoch = self._epoch
         return other
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+        self._epoch = epoch
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        sampler, epoch = self.sampler, self.epoch
+        sampler, epoch = self.sampler, self._epoch
         if type(sampler) is RandomSampler:
-            generator = torch.Generator().manual_seed(self.seed + epoch)
+            generator = torch.Generator().manual_seed(self._seed + epoch)
             yield from RandomSampler(sampler.data_source, sampler.replacement, sampler.num_samples, generator)
         else:
-            yield from self._with_own_states(self.seed + epoch)
-        self.epoch = epoch + 1  # This is for a loop that never calls `set_epoch`.
+            yield from self._with_own_states(self._seed + epoch)
+        self._epoch = epoch + 1  # This is for a loop that never calls `set_epoch`.
 
     def _with_own_states(self, seed: int) -> Iterator[Any]:
         with fork_rng(_CPU):
@@ -71,7 +77,7 @@ class SeededSampler:
         while True:
             with fork_rng(_CPU):
                 own.restore()
-                chunk, own = list(islice(items, self.chunk)), RNGState(_CPU)
+                chunk, own = list(islice(items, self._chunk)), RNGState(_CPU)
             if not chunk:
                 return
             yield from chunk

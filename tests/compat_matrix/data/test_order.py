@@ -113,3 +113,13 @@ def test_a_run_that_was_saved_without_this_rule_keeps_its_order(name, monkeypatc
     assert order(case, resume="out/checkpoint-2") == whole[4:]
     assert order(case, resume="out/checkpoint-8") == whole[16:]
     assert order(case.but(output_dir="new")) != whole
+
+
+def test_a_sampler_s_attributes_can_be_set_through_the_dataloader():
+    sampler = Shuffled()
+
+    def drive(trainer):
+        trainer.get_train_dataloader().batch_sampler.sampler.level = 3
+
+    BASE.but(subclass=with_sampler(lambda: sampler), drive=drive).train(LoopTrainer)
+    assert sampler.level == 3

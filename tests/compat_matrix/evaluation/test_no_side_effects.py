@@ -132,3 +132,18 @@ def test_a_wrapped_model_that_takes_no_label_count(wrap):
     torch.testing.assert_close(flat(wrapped.model), flat(plain.model))
     rows = TASKS["plain"].rows(5, seed=2)
     assert wrapped.state.log_history[-2]["eval_loss"] == pytest.approx(as_one_batch(plain.model, collate(rows))["loss"])
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_model_that_only_looks_like_a_wrapper():
+    class WithoutLabels(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model, self.scripted = wide_llama(), torch.jit.script(torch.nn.Identity())
+
+        def forward(self, input_ids, return_loss=True, **kwargs):
+            return {"loss": self.model(input_ids).logits[:, 0].mean()}
+
+    rows = [{"input_ids": row["input_ids"]} for row in ROWS]
+    (found,) = on_all(1, lambda trainer: trainer.evaluate(rows), WithoutLabels, data_collator=collate)
+    assert found["eval_loss"] == pytest.approx(as_one_batch(WithoutLabels(), collate(rows))["loss"].item(), rel=1e-4)

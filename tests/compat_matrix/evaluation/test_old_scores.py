@@ -76,3 +76,13 @@ def test_our_own_scores_are_kept():
     case = case_of(lr_scheduler_type="constant")
     case.but(max_steps=2).train(biased(LoopTrainer))
     assert resumed(case).state.best_metric == 0.01
+
+
+def test_the_old_best_is_kept_while_no_score_is_a_number():
+    class Spoilt(LoopTrainer):
+        def loss_and_metrics(self, model, inputs):
+            return model(**inputs).loss * (1 if model.training else torch.nan), {}
+
+    case = case_of(save_total_limit=2)
+    case.but(max_steps=2).train(biased(Trainer))
+    assert resumed(case, Spoilt).state.best_model_checkpoint.endswith("checkpoint-1")

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from looptrainer import LoopTrainer
 from tests.harness import stock
+from tests.harness.case import looping
 from tests.harness.evaluation import BY_LENGTH, as_one_batch, on_all, wide_bert
 from tests.harness.tasks import TASKS, Stream, collate
 
@@ -168,3 +169,77 @@ def test_inputs_and_losses_for_metrics_have_one_entry_per_row(ranks):
     for metrics in on_all(ranks, lambda trainer: trainer.evaluate(ROWS), wide_bert, **options):
         assert metrics["eval_lengths"] == [9] * 4
         assert metrics["eval_first"] == [row["input_ids"][0] for row in ROWS]
+
+
+def test_an_evaluation_inside_compute_metrics():
+    def act(trainer):
+        def metrics(result):
+            trainer.compute_metrics = None
+            return {"inner": trainer.evaluate(ROWS[5:])["eval_loss"]}
+
+        trainer.compute_metrics = metrics
+        return trainer.evaluate(ROWS[:5])
+
+    (found,) = on_all(1, act, wide_bert, data_collator=collate)
+    right = [expected(rows).loss.item() for rows in (ROWS[:5], ROWS[5:])]
+    assert [found["eval_loss"], found["eval_inner"]] == pytest.approx(right, rel=1e-5)
+
+
+@pytest.mark.parametrize(("ranks", "size"), [(1, 2), (1, 3), (2, 2)])
+def test_a_list_with_one_entry_for_each_task(ranks, size):
+    def by_task(rows):
+        x = torch.stack([row["x"] for row in rows])
+        return {"x": x, "labels": [x[:, 0], -x[:, 0]]}
+
+    for output in on_all(
+        ranks, lambda trainer: trainer.predict(pictures(6)), Detector, size=size, data_collator=by_task
+    ):
+        assert [each.tolist() for each in output.label_ids] == [list(range(6)), list(range(0, -6, -1))]
+
+
+@stock.needs("4.38", "an accelerate that takes any batch sampler")
+def test_batches_of_different_sizes():
+    class Own(LoopTrainer):
+        def get_test_dataloader(self, rows):
+            self.accelerator.even_batches = False
+            batches = [[0, 1, 2], [3], [4, 5], [6], [7, 8]]
+            return self.accelerator.prepare(DataLoader(rows, batch_sampler=batches, collate_fn=collate))
+
+        get_eval_dataloader = get_test_dataloader
+
+    assert_in_order(2, base=Own)
+
+
+@stock.needs("4.38", "accelerator_config")
+def test_the_first_batches_without_even_batches():
+    options = {"accelerator_config": {"even_batches": False}, "data_collator": collate}
+    found = on_all(2, lambda trainer: trainer.evaluate(ROWS), wide_bert, looping(max_eval_batches=2), **options)
+    assert [each["eval_loss"] for each in found] == pytest.approx([expected(ROWS[:8]).loss.item()] * 2, rel=1e-5)
+
+
+@stock.needs("4.38", "accelerator_config")
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_short_batch_is_loaded_and_collated_as_the_others(stream):
+    class AtOnce(list):
+        __getitem__ = None
+
+        def __getitems__(self, indices):
+            return [ROWS[index] for index in indices]
+
+    def with_patches(rows):
+        return {**collate(rows), "patches": torch.ones(3 * len(rows))}
+
+    def checking():
+        def check(module, args, inputs):
+            assert len(inputs.pop("patches")) == 3 * len(inputs["labels"])
+            return args, inputs
+
+        model = wide_bert()
+        model.register_forward_pre_hook(check, with_kwargs=True)
+        return model
+
+    options = {"accelerator_config": {"dispatch_batches": False}, "data_collator": with_patches}
+    for output in on_all(
+        2, lambda trainer: trainer.predict(Stream(ROWS) if stream else AtOnce(ROWS)), checking, **options
+    ):
+        np.testing.assert_allclose(output.predictions, expected().logits, atol=1e-4)

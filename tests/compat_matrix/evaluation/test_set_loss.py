@@ -1,5 +1,6 @@
 """An evaluation's figures are those of the whole set as one batch."""
 
+import importlib.util
 import logging
 import math
 import random
@@ -142,6 +143,25 @@ def test_a_loss_that_divides_by_the_label_count(ranks):
         return entropy(outputs.logits, {"labels": labels}, reduction="sum") / count
 
     assert figures(ranks, compute_loss_func=function)["eval_loss"] == pytest.approx(whole(entropy), rel=1e-5)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("scipy"), reason="matching boxes needs scipy")
+@pytest.mark.parametrize(("ranks", "size"), [(1, 1), (2, 1), (2, 3)])
+def test_object_detection_with_pictures_that_have_no_object(ranks, size):
+    def model():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        config = transformers.YolosConfig(**sizes, image_size=[8, 8], patch_size=4, num_detection_tokens=4)
+        return transformers.YolosForObjectDetection(config)
+
+    def batch(rows):
+        return {"pixel_values": torch.stack([row[0] for row in rows]), "labels": [row[1] for row in rows]}
+
+    torch.manual_seed(1)
+    objects = [{"class_labels": torch.randint(2, (n,)), "boxes": torch.rand(n, 4) / 2} for n in (0, 0, 2, 3, 0, 1, 2)]
+    rows = [(torch.rand(3, 8, 8), each) for each in objects]
+    got = figures(ranks, rows, model=model, data_collator=batch, size=size)
+    assert got["eval_loss"] == pytest.approx(as_one_batch(model(), batch(rows)).loss.item(), rel=1e-4)
 
 
 def opaque(logits, batch):
