@@ -1,6 +1,7 @@
 import gc
 import multiprocessing
 import os
+import tempfile
 
 import pytest
 
@@ -11,6 +12,9 @@ else:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ.update(OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers report their use
+
+# A job caches its tokenized rows beside the cache of `datasets`, which tests must neither fill nor be helped by.
+os.environ["HF_DATASETS_CACHE"] = (_CACHE := tempfile.TemporaryDirectory(prefix="looptrainer-tests-")).name
 
 multiprocessing.set_start_method("fork", force=True)  # from Python 3.14 not the default, which needs pickling
 

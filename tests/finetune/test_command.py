@@ -32,8 +32,7 @@ OPTIONS = [
 
 
 def test_ctrl_c_saves_and_the_same_command_resumes(model):
-    # By default the evaluations follow the run's length, and each one moves the generator that dropout uses.
-    arguments = [model, jsonl(sums(40)), *OPTIONS, "--eval-steps", "1000", "--output-dir"]
+    arguments = [model, jsonl(sums(40)), *OPTIONS, "--no-keep-best", "--output-dir"]
     screen, terminal = pty.openpty()
     child = subprocess.Popen(
         [sys.executable, "-m", "looptrainer", "finetune", *arguments, "out", "--max-steps", "100000"],
@@ -65,8 +64,8 @@ def test_ctrl_c_saves_and_the_same_command_resumes(model):
 def test_under_a_launcher(model, launcher):
     result = launch(launcher, "-m", "looptrainer", "finetune", model, jsonl(sums(41)), *OPTIONS, "--json")
     assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout.splitlines()[-1])["step"] == 7  # There are 25 rows, four at a time.
-    assert result.stderr.count("Trained for 7 steps") == 1
+    assert json.loads(result.stdout.splitlines()[-1])["step"] == 9  # There are 36 rows, four at a time.
+    assert result.stderr.count("Trained for 9 steps") == 1
     assert Path("runs", f"{Path(model).name}-rows", "adapter_config.json").exists()
 
 

@@ -11,8 +11,9 @@ import pytest
 import transformers
 import trl
 
-from looptrainer.finetune._data.conversations import text_turn
+from looptrainer.finetune._data.answers import AnswerFinder
 from looptrainer.finetune._data.template import Template
+from looptrainer.finetune._data.turns import text_turn
 from tests.harness import jobs
 from tests.harness.jobs import dry_run, jsonl, refusal, sums
 
@@ -22,7 +23,7 @@ SHARED = [{"from": {"user": "human", "assistant": "gpt"}.get(role, role), "value
 PAIR = [("user", "Q"), ("assistant", "A")]
 FORMATS = [
     ("prompt/completion", {"prompt": "Q", "completion": "A", "id": 1}, PAIR),
-    ("prompt/completion", {"prompt": MESSAGES[:4], "completion": MESSAGES[4:]}, TURNS),
+    ("prompt/completion", {"prompt": MESSAGES[:2], "completion": MESSAGES[2:]}, TURNS),
     ("question/answer", {"question": "Q", "answer": "A", "system": "S"}, [("system", "S"), *PAIR]),
     ("Alpaca", {"instruction": "Q", "input": "", "output": "A", "text": "all in one"}, PAIR),
     ("Alpaca", {"instruction": "Q", "input": "I", "output": "A"}, [("user", "Q\n\nI"), PAIR[1]]),
@@ -86,14 +87,16 @@ def test_a_template_that_rewrites_earlier_turns(model):
     messages = [
         turn | {"content": "<think>t</think>" * (turn["role"] == "assistant") + turn["content"]} for turn in MESSAGES
     ]
-    _, trained = only(dry_run(model, jsonl([{"messages": messages}]), "--chat-template", "t.jinja"))
-    assert trained == ["A1<|end|>", "<think>t</think>A2<|end|>"]
+    arguments = model, jsonl([{"messages": messages}]), "--chat-template", "t.jinja"
+    trained = [example["trained"] for example in dry_run(*arguments)["examples"]]
+    assert trained == [["<think>t</think>A1<|end|>"], ["<think>t</think>A2<|end|>"]]
+    assert only(dry_run(*arguments, "--ignore", "reasoning"))[1] == ["A1<|end|>", "<think>t</think>A2<|end|>"]
 
 
 def test_a_template_writes_the_date_on_which_the_run_began():
     words = jobs.tokenizer('{{ strftime_now("%d %b %Y") }}' + jobs.CHAT)
     template = Template(words, jobs.config("m", "d"), datetime.datetime(2020, 2, 3))
-    assert template.lay_out([text_turn(*turn) for turn in PAIR], None)[0].startswith("03 Feb 2020<|start|>")
+    assert template.render([text_turn(*turn) for turn in PAIR], None, {}).startswith("03 Feb 2020<|start|>")
     assert "strftime_now" in words.chat_template
 
 
@@ -116,7 +119,9 @@ def test_the_templates_of_real_models():
                 continue
         except Exception:  # It is a processor's template, which takes parts only.
             continue
-        text, answers = Template(words, jobs.config("m", "d"), datetime.datetime.now()).lay_out(turns, None)
+        text, answers = AnswerFinder(Template(words, jobs.config("m", "d"), datetime.datetime.now())).find(
+            turns, None, {}
+        )
         found = [re.findall("[UA]#[0-9]", text[answer.start : answer.end]) for answer in answers]
         assert found == [["A#1"], ["A#3"]], file.name
         passed += 1
@@ -134,20 +139,64 @@ def test_tool_calls_are_trained_and_their_results_are_not(model):
     assert "the chat template leaves out turn 2" in refusal(model, data)
 
 
-def test_truncation(model):
+def test_an_answer_is_never_cut(model):
     def rows(long):
-        return jsonl([{"question": "q" * (100 if index < long else 1), "answer": "a" * 30} for index in range(10)])
+        return jsonl([{"question": "q", "answer": "a" * (100 if index < long else 10)} for index in range(10)])
 
     report = dry_run(model, rows(3), "--max-length", 40)
-    assert (report["rows"]["train"], report["rows"]["dropped_truncated"], report["tokens"]["max"]) == (7, 3, 40)
+    assert (report["rows"]["train"], report["rows"]["dropped_truncated"]) == (7, 3)
+    assert all(example["trained"] == ["a" * 10 + "<|end|>"] for example in report["examples"])
     assert "Dropped 3 rows for training that max_length=40 cuts off" in report["said"]
-    whole, least = map(
-        int, re.search(r"=(\d+) every row fits, and from (\d+)", refusal(model, rows(4), "--max-length", 40)).groups()
-    )
-    for length, cut in ((whole, 0), (whole - 1, 4), (least, 4)):
-        assert dry_run(model, rows(4), "--max-length", length)["rows"]["truncated"] == cut
-    assert "4 of 10 rows" in refusal(model, rows(4), "--max-length", least - 1)
+    whole = int(re.search(r"4 of 10 rows.*=(\d+) every row fits", refusal(model, rows(4), "--max-length", 40))[1])
+    assert dry_run(model, rows(4), "--max-length", whole)["rows"]["train"] == 10
     assert "takes 512 tokens at most" in refusal(model, rows(4), "--max-length", 513)
+
+
+@pytest.mark.parametrize("more", [[], ["--no-completions-only"]])
+def test_a_long_chat_keeps_the_answers_that_fit(model, more):
+    messages = [*MESSAGES[:4], {"role": "assistant", "content": "z" * 50}]
+    report = dry_run(model, jsonl([{"messages": messages}]), "--max-length", 70, *more)
+    text, trained = only(report)
+    assert ("z" in text + "".join(trained), "A1<|end|>" in trained[0]) == (False, True)
+    assert (
+        "Shortened 1 chat for training to the answers that fit max_length=70, which leaves out 1 answer"
+        in report["said"]
+    )
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "book.txt", "book.md"])
+def test_a_long_document_is_split_and_each_token_is_trained_once(model, name, monkeypatch):
+    monkeypatch.setattr("looptrainer.finetune._data.sources._CHARACTERS_AT_ONCE", 10**6)
+    text = "".join(f"Line {number}\n" for number in range(100))
+    Path(name).write_text(json.dumps({"text": text}) if name.endswith("jsonl") else text)
+    report = dry_run(model, name, "--max-length", 64)
+    assert "".join(example["trained"][0] for example in report["examples"]) == text[1:] + "<|eos|>"
+    assert report["tokens"]["max"] == 64
+
+
+def test_a_document_past_the_limit_of_a_row_ends_once(model, monkeypatch):
+    monkeypatch.setattr("looptrainer.finetune._data.sources._CHARACTERS_AT_ONCE", 50)
+    Path("book.txt").write_text(text := "".join(f"Line {number}\n" for number in range(40)))
+    assert "".join(texts(dry_run(model, "book.txt"), "train")) == text + "<|eos|>"
+
+
+def test_a_text_that_has_its_end_token_gets_no_second(model):
+    assert only(dry_run(model, jsonl([{"text": "abc<|eos|>\n"}])))[0] == "abc<|eos|>"
+
+
+def test_the_work_for_a_chat_is_linear_in_its_length(model, monkeypatch):
+    rendered, render = [], Template.render
+    monkeypatch.setattr(
+        Template, "render", lambda self, turns, *a, **k: rendered.extend(turns) or render(self, turns, *a, **k)
+    )
+
+    def work(exchanges):
+        rendered.clear()
+        report = dry_run(model, jsonl([{"messages": MESSAGES[1:3] * exchanges}]), "--no-cache")
+        assert len(only(report)[1]) == exchanges
+        return len(rendered)
+
+    assert work(16) - work(8) == work(9) - work(1)
 
 
 def texts(report, split):
@@ -158,7 +207,7 @@ def numbered(count, word="row"):
     return [{"text": f"{word} {index}"} for index in range(count)]
 
 
-@pytest.mark.parametrize(("count", "held"), [(31, 0), (32, 16), (400, 20), (2700, 128)])
+@pytest.mark.parametrize(("count", "held"), [(31, 0), (32, 4), (130, 16), (400, 20), (2700, 128)])
 def test_rows_held_out(model, count, held):
     report = dry_run(model, jsonl(numbered(count)))
     assert len(texts(report, "eval")) == held
@@ -185,6 +234,49 @@ def test_the_order_of_sources_for_the_evaluation(model):
     assert kinds(dry_run(model, "data", "--eval-data", jsonl(numbered(2, "own")))) == [{"train"}, {"own"}]
     assert kinds(dry_run(model, "data/test.jsonl")) == [{"test"}, set()]
     assert "has no split 'dev'. Name one of test, train, val" in refusal(model, "data", "--eval-split", "dev")
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["faq_test", "test_data", "dev", "test_sft-00000-of-00001", "testSet", "Validation (1)", "hold-out", "eval/a"],
+)
+def test_a_file_that_is_named_as_test_data_is_not_trained_on(model, name):
+    jsonl(numbered(20, "held"), f"data/{name}.jsonl")
+    assert "has only" in refusal(model, "data")
+    for other in ("latest", "devices", "contest"):
+        jsonl(numbered(3, "train"), f"data/{other}.jsonl")
+    report = dry_run(model, "data")
+    assert (kinds(report), report["rows"]["train"]) == ([{"train"}, {"held"}], 9)
+
+
+def test_evaluation_data_inside_the_training_folder_is_not_trained_on(model):
+    jsonl(numbered(5, "train"), "data/a.jsonl")
+    assert kinds(dry_run(model, "data", "--eval-data", jsonl(numbered(5, "own"), "data/extra.jsonl"))) == [
+        {"train"},
+        {"own"},
+    ]
+
+
+def test_held_out_rows_have_no_duplicate_among_the_training_rows(model):
+    rows = [{"text": spelt} for row in numbered(50) for spelt in (row["text"], row["text"], row["text"].upper() + " ")]
+    report = dry_run(model, jsonl(rows))
+    train, held = ({text.lower().replace(" ", "") for text in texts(report, split)} for split in ("train", "eval"))
+    assert (len(train), len(held), train & held) == (44, 6, set())
+    assert "6 duplicates of those left out" in report["said"]
+
+
+def test_overlap_with_the_evaluation_data_is_reported(model):
+    report = dry_run(model, jsonl(numbered(10)), "--eval-data", jsonl(numbered(14)[7:], "own.jsonl"))
+    assert (report["rows"]["eval_overlap"], "3 of its 7 rows are trained on too" in report["said"]) == (3, True)
+
+
+def test_a_folder_s_other_files_are_read_or_named(model):
+    jsonl(numbered(2), "data/a.jsonl")
+    for name in ("notes.md", "README.md", "paper.pdf"):
+        Path("data", name).write_text(f"{name} says so")
+    report = dry_run(model, "data")
+    assert kinds(report)[0] == {"row", "notes.md"}
+    assert re.search("not read as data: data.README.md, data.paper.pdf", report["said"])
 
 
 def test_a_hub_dataset_with_subsets_and_splits(model, monkeypatch, tmp_path):

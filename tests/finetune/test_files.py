@@ -1,18 +1,23 @@
 """Files as people save them give a clean file's examples, or a message with the file, the line and the cause."""
 
 import csv
+import datetime
 import io
 import json
 import re
+import sys
 import tracemalloc
 from pathlib import Path
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 from looptrainer.finetune._data.records import MOST_CHARACTERS
 from tests.harness.jobs import command, dry_run, jsonl, refusal
+from tests.harness.ranks import forked
 
 PAIRS = [
     ("Café “crème”, 2 €?", "NA"),
@@ -69,6 +74,8 @@ SAVED = {
     "array.jsonl": json.dumps(ROWS),
     "lines.json": LINES,
     "indented.jsonl": "\n".join(json.dumps(row, indent=1) for row in ROWS),
+    "excel-unicode.txt": table(delimiter="\t").encode("utf-16"),
+    "lines.txt": LINES,
     "number.jsonl": LINES.replace('"1.50"', "1.50"),
 }
 
@@ -98,6 +105,85 @@ def test_an_encoding_can_be_named_and_windows_1252_is_announced(model):
     assert "read as Windows-1252" in dry_run(model, saved("b.csv", SAVED["windows.csv"]))["said"]
 
 
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1250", "Jak się masz?"),
+        ("cp1250", "Dzień dobry"),
+        ("cp1250", "mąka"),
+        ("iso8859-2", "Cześć"),
+        ("cp1250", "Dobrý večer"),
+        ("cp1250", "Hvala, doviđenja"),
+        ("cp1254", "teşekkürler"),
+        ("cp1251", "Да"),
+        ("cp932", "はい"),
+    ],
+)
+def test_another_legacy_encoding_is_never_garbled(model, encoding, text):
+    name = saved(
+        "a.csv", table(rows=[("café", "a") if encoding == "cp1250" else ("a", "b"), (text, "ok")]).encode(encoding)
+    )
+    assert re.search("a.csv, line 3: .*name its encoding", refusal(model, name))
+    assert pairs(dry_run(model, name, "--encoding", encoding))[1] == (text, "ok")
+
+
+@pytest.mark.parametrize(
+    "text", ["¿Cómo estás, señor?", "Ça va très bien, merci", "São João não", "Smørrebrød", "Größe"]
+)
+def test_western_languages_need_no_encoding_named(model, text):
+    assert pairs(dry_run(model, saved("a.csv", table(rows=[(text, "ok")]).encode("cp1252")))) == [(text, "ok")]
+
+
+def test_an_excel_workbook(model):
+    workbook = openpyxl.Workbook()
+    for row in [
+        ["Our questions"],
+        [],
+        ["Question", "Answer"],
+        *PAIRS,
+        [],
+        ["Sum?", 12.0],
+        ["Day?", datetime.date(2024, 1, 2)],
+    ]:
+        workbook.active.append(row)
+    workbook.create_sheet("Notes").append(["Ask Ann"])
+    workbook.save("a.xlsx")
+    report = dry_run(model, "a.xlsx")
+    assert pairs(report) == [*PAIRS, ("Sum?", "12"), ("Day?", "2024-01-02")]
+    assert "hidden or of no known format: Notes" in report["said"]
+
+
+def peak_growth(*arguments):
+    """A refusal, and how many MB the process's peak grew by until then."""
+    Path("/proc/self/clear_refs").write_text("5")
+
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1000
+
+    before = peak()
+    return refusal(*arguments), peak() - before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+@pytest.mark.parametrize("kind", ["repeated", "different", "one among many", "picture"])
+def test_a_small_file_that_unpacks_to_gigabytes_is_refused_before_that(vision_model, kind):
+    def write():
+        if kind == "picture":
+            Image.new("1", (13_000, 13_000)).save("a.png")
+            return pq.write_table(pa.table({"image": ["a.png"], "text": ["a"]}), "a.parquet")
+        cells = {
+            "repeated": lambda: pa.DictionaryArray.from_arrays([0] * 64, ["a" * 30_000_000]),
+            "different": lambda: [letter * 30_000_000 for letter in "abcdefgh"],
+            "one among many": lambda: ["a" * 300_000_000, *map(str, range(1000))],
+        }[kind]()
+        options = {"compression": "zstd", "store_schema": False, "write_statistics": False}
+        return pq.write_table(pa.table({"text": cells}), "a.parquet", **options)
+
+    assert forked(write) == 0
+    message, growth = peak_growth(vision_model, "a.parquet")
+    assert ("the limit of" in message, growth < 200) == (True, True)
+
+
 def test_windows_1252_is_found_far_into_a_file(model):
     rows = [{"text": "a", "other": "x" * 600_000}] * 2 + [{"text": "é"}]
     content = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows).encode("cp1252")
@@ -122,7 +208,7 @@ BROKEN = {
         "line 6: the key 'answer' is there twice",
     ),
     "lacking.jsonl": (LINES + '{"question": "a"}', "line 6: this row has no 'answer'"),
-    "list.jsonl": (LINES + '{"question": "a", "answer": ["b"]}', "line 6: turn 1 must be like"),
+    "list.jsonl": (LINES + '{"question": "a", "answer": ["b"]}', "line 6: the completion is not text"),
     "object.json": (
         json.dumps([*ROWS, {"question": {"a": 1}, "answer": "b"}]),
         "line 1, row 6: the prompt is not text",
@@ -132,7 +218,10 @@ BROKEN = {
     "role.jsonl": ('{"messages": [{"role": "narrator", "content": "a"}]}', "line 1: turn 1 has the role 'narrator'"),
     "excel.csv": (b"PK\x03\x04 and so on", "is a ZIP or Excel file"),
     "cut.parquet": (b"PAR1 and so on", "is not whole Parquet"),
-    "notes.docx": ("a", "is not a JSONL, JSON, CSV, TSV or Parquet file"),
+    "notes.docx": ("a", "is not a JSONL, JSON, CSV, TSV, Parquet, Excel, text or Markdown file"),
+    "cut.xlsx": (b"PK\x03\x04 and so on", "is not a whole Excel workbook"),
+    "wide.csv": (table(["text", *range(100_000)], [["a"] * 100_001]), "line 1: .*limit of 1,000 columns"),
+    "wide.jsonl": (json.dumps(dict.fromkeys(["text", *range(2000)], "a")), "line 1: .*limit of 1,000 columns"),
     "long.jsonl": (LINES + json.dumps({"text": "a" * 3 * MOST_CHARACTERS}), "line 6: the row is longer than the limit"),
     "just-too-long.jsonl": (json.dumps({"text": "a" * MOST_CHARACTERS}), "line 1: the row is longer than the limit"),
     "long.csv": (table() + 'a,"' + "b\n" * MOST_CHARACTERS, "line 8: the row is longer than the limit"),

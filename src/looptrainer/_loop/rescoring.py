@@ -34,7 +34,7 @@ def update_best_score(trainer: LoopTrainer, loop: LoopComponents, evaluate: Eval
     best = loop.ranks.gather(tracker.best_loadable(trainer))[0]
     step, score = None if best is None else catalog.step_of(best), None
     if best is not None and step is not None:
-        with evaluating(trainer.model), _weights_of(trainer, best, str(loop.run.checkpoint)), _unnoticed(trainer, step):
+        with evaluating(trainer.model), _weights_of(trainer, best, str(loop.run.checkpoint)), unnoticed(trainer, step):
             score = loop.ranks.gather(evaluate().get(name))[0]
         loop.log_once.info(f"{best} was scored again, to compare it with later checkpoints. Its {name} is {score}.")
     if score is not None and math.isnan(score):
@@ -77,7 +77,7 @@ def _weights_of(trainer: LoopTrainer, checkpoint: str, resumed: str) -> Iterator
 
 
 @contextmanager
-def _unnoticed(trainer: LoopTrainer, step: int) -> Iterator[None]:
+def unnoticed(trainer: LoopTrainer, step: int) -> Iterator[None]:
     """Evaluate as at `step`, without a log entry, an event or a row in the CSV file."""
     state, control, current = trainer.state, copy.copy(trainer.control), trainer.state.global_step
     state.global_step = step

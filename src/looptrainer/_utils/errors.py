@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from importlib.util import find_spec
 
 _EXTRAS = {
-    "finetune": ("trl", "peft", "datasets", "PIL", "matplotlib", "rich", "jinja2", "tblib", "chardet"),
+    "finetune": ("trl", "peft", "datasets", "PIL", "matplotlib", "rich", "jinja2", "tblib", "chardet", "openpyxl"),
     "launch": ("hydra", "omegaconf", "chardet"),
 }
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")

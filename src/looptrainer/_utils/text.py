@@ -19,7 +19,14 @@ _PACKED = {b"PK\x03\x04": "a ZIP or Excel file", b"\x1f\x8b": "a gzip file", b"\
 # Any bytes can be read as Windows-1252. These are what another alphabet, or a row in UTF-8, looks like then.
 _NOT_WESTERN = re.compile(
     rb"[\xc0-\xff]{4}|[\xc2-\xc5][\x80-\xbf]|[\xe2\xf0][\x80-\xbf]{2}|([\xc2-\xf4][\x80-\xbf]{1,3}){2}"
+    rb"|(?<![\w\x80-\xff])[\xc0-\xff]{2,3}(?![\w\x80-\xff])|[a-z][\xf0\xfe\xa3\xb9\xb3\xbf][a-z]"
 )
+_ONE_BYTE = [*(f"cp125{digit}" for digit in range(9)), "iso8859-2", "iso8859-5", "koi8-r", "cp437", "mac-roman"]
+_LEGACY = [*_ONE_BYTE, "cp932", "gb18030", "big5", "cp949", "cp874"]
+# These are the same in the Windows encodings of Western and Central Europe, and need no guess. The last are
+# single quotes, dashes and the no-break space.
+_UNAMBIGUOUS = bytes(range(128)) + "äöüßÄÖÜéÉç€“”…°§©®".encode("cp1252") + b"\x91\x92\x96\x97\xa0"
+_SAMPLE_BYTES = 200_000
 
 
 def _lines(path: Path) -> Iterator[bytes]:
@@ -46,14 +53,27 @@ def _require_text(path: Path) -> None:
 
 
 def _require_western(path: Path) -> None:
-    number = 1
+    """Any bytes can be read as Windows-1252, so text in another encoding would be garbled without an error."""
+    number, first, sample = 1, 0, b""
     for line in _lines(path):
         if _NOT_WESTERN.search(line):
-            raise UsageError(
-                f"{path}, line {number}: this has a broken character, as the file is neither all UTF-8 nor all "
-                "Windows-1252. Save it as UTF-8, or name its encoding."
-            )
+            raise _not_western(path, number, line)
+        if len(sample) < _SAMPLE_BYTES and line.translate(None, _UNAMBIGUOUS):
+            first, sample = first or number, sample + line
         number += line.endswith(b"\n")
+    if sample.decode(_legacy_encoding(sample), "replace") != sample.decode("cp1252", "backslashreplace"):
+        raise _not_western(path, first, sample)
+
+
+def _legacy_encoding(sample: bytes) -> str:
+    return (sample and chardet.detect(sample, include_encodings=_LEGACY, compat_names=False)["encoding"]) or "cp1252"
+
+
+def _not_western(path: Path, line: int, sample: bytes) -> UsageError:
+    return UsageError(
+        f"{path}, line {line}: this has a broken character, as the file is neither all UTF-8 nor surely Windows-1252. "
+        f"Save it as UTF-8, or name its encoding, which may be {_legacy_encoding(sample)}."
+    )
 
 
 @contextmanager

@@ -27,6 +27,7 @@ class PretrainedSource:
     Attributes:
         is_vision_model: Whether it takes images as well as text.
         processor: A vision model's processor, or any other model's tokenizer.
+        stored_dtype: That of the weights in its files.
     """
 
     def __init__(self, config: FinetuneConfig, channel: ProgressChannel) -> None:
@@ -53,7 +54,9 @@ class PretrainedSource:
             raise UsageError(f"{config.model} has no end-of-text token. Name one as eos_token in processor_options.")
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         limit = longest_input(settings)
-        self.max_length = config.max_length or min(_DEFAULT_MAX_LENGTH, limit or _DEFAULT_MAX_LENGTH)
+        self.default_max_length = min(_DEFAULT_MAX_LENGTH, limit or _DEFAULT_MAX_LENGTH)
+        self.max_length = config.max_length or self.default_max_length
+        self.stored_dtype = settings.dtype if isinstance(settings.dtype, torch.dtype) else torch.float32
         if limit and self.max_length > limit:
             raise UsageError(f"max_length is {self.max_length}, but {config.model} takes {limit} tokens at most.")
 
@@ -72,6 +75,11 @@ class PretrainedSource:
 
         if find(SAFE_WEIGHTS_NAME) is None and (index := find(SAFE_WEIGHTS_INDEX_NAME)):
             get_checkpoint_shard_files(self.name, index, **self._hub)
+
+    def stored_weights(self) -> Any:
+        """Load the model again, as it is stored. This is for writing the result, so a stop request is not noticed."""
+        options = {"dtype": self.stored_dtype, "trust_remote_code": self._config.trust_remote_code}
+        return self._class.from_pretrained(self.name, **options, **self._hub)
 
     def weights(self, **options: Any) -> Any:
         """Load and return the model. A stop request is noticed during the download, and then at each parameter."""

@@ -14,6 +14,7 @@ from looptrainer._utils.logging import logger
 from looptrainer._utils.rng import fork_rng
 from looptrainer.finetune import _charts
 from looptrainer.finetune._config import FinetuneConfig, as_tuple
+from looptrainer.finetune._data.prepared import HELD_OUT, PreparedData
 from looptrainer.finetune._progress import ProgressChannel
 
 _FIGURES = "loss", "learning_rate", "grad_norm", "eval_loss"
@@ -29,7 +30,8 @@ class ProgressCallback(TrainerCallback):
         tokens: The tokens trained on so far, on all processes. `JobTrainer` counts them.
     """
 
-    def __init__(self, config: FinetuneConfig, channel: ProgressChannel, folder: Path) -> None:
+    def __init__(self, config: FinetuneConfig, channel: ProgressChannel, folder: Path, data: PreparedData) -> None:
+        self._eval_examples, self._holds_out = data.eval and data.eval.digest, data.eval_origin == HELD_OUT
         self._config, self._channel, self._folder = config, channel, folder
         self.tokens = 0
         self._seconds_per_step: float | None = None
@@ -38,7 +40,12 @@ class ProgressCallback(TrainerCallback):
         self._speed: dict[str, Any] = {"message": "Training"}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"tokens": self.tokens, "pace": self._seconds_per_step, "elapsed": self._channel.elapsed}
+        times = {"pace": self._seconds_per_step, "elapsed": self._channel.elapsed}
+        return {"tokens": self.tokens, **times, "eval_examples": self._eval_examples}
+
+    def has_same_evaluation(self, state: Mapping[str, Any]) -> bool:
+        """Format 1 doesn't say what it evaluated on, but held-out rows can't change unless the training rows do."""
+        return bool(state["eval_examples"] == self._eval_examples if "eval_examples" in state else self._holds_out)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.tokens, self._seconds_per_step, self._channel.previous_seconds = (

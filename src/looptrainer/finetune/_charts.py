@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from looptrainer._utils import disk
+from looptrainer.finetune._best import EARLIER_LOSS
 
 _COLUMNS = "step", "epoch", "loss", "eval_loss", "learning_rate", "grad_norm", "tokens"
 _SMOOTHED_FROM = 40
@@ -22,15 +23,17 @@ def _rows(history: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """Merge the log entries into one row for each step that has a loss."""
     rows: dict[int, dict[str, Any]] = {}
     for entry in history:
-        if "loss" in entry or "eval_loss" in entry:
-            rows.setdefault(entry["step"], {}).update({key: entry[key] for key in _COLUMNS if key in entry})
+        if entry.keys() & {"loss", "eval_loss", EARLIER_LOSS}:
+            rows.setdefault(entry["step"], {}).update({k: entry[k] for k in (*_COLUMNS, EARLIER_LOSS) if k in entry})
     return list(rows.values())
 
 
 def write_table(history: Iterable[Mapping[str, Any]], folder: Path) -> None:
-    writer = csv.DictWriter(text := io.StringIO(), _COLUMNS, lineterminator="\n")
+    rows = _rows(history)
+    columns = [*_COLUMNS, *([EARLIER_LOSS] if any(EARLIER_LOSS in row for row in rows) else [])]
+    writer = csv.DictWriter(text := io.StringIO(), columns, lineterminator="\n")
     writer.writeheader()
-    writer.writerows(_rows(history))
+    writer.writerows(rows)
     disk.write_atomically(folder / "metrics.csv", text.getvalue())
 
 
@@ -51,6 +54,9 @@ def draw_curve(history: Sequence[Mapping[str, Any]], title: str, folder: Path) -
         if len(scores) > 1:
             label += f" to {scores[-1][1]:.3f}"
         axes.plot(*zip(*scores, strict=True), "o-", color="tab:orange", label=label)
+        step, lowest = min(scores[1:] or scores, key=lambda score: score[1])
+        if step != scores[-1][0]:
+            axes.plot(step, lowest, "*", color="tab:red", markersize=14, label=f"Lowest: {lowest:.3f} at step {step}")
     axes.set_title(title, loc="left", parse_math=False)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)

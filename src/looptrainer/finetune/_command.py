@@ -36,14 +36,14 @@ def finetune(config: FinetuneConfig, options: argparse.Namespace) -> int:
     transformers.logging.disable_progress_bar()  # They would garble the job's own progress bar.
     datasets.disable_progress_bars()
     if options.dry_run:
-        return _dry_run(config, display, options.json) if first else 0
+        return _dry_run(config, display, options.json, options.first_rows) if first else 0
     return _train(config, display, options.json and first)
 
 
-def _dry_run(config: FinetuneConfig, display: TerminalDisplay, as_json: bool) -> int:
+def _dry_run(config: FinetuneConfig, display: TerminalDisplay, as_json: bool, first_rows: int | None) -> int:
     with ExitStack() as stack:
         with display.showing():
-            preview = stack.enter_context(previewed(config, ProgressChannel([display.update])))
+            preview = stack.enter_context(previewed(config, ProgressChannel([display.update]), first_rows))
         if as_json:
             preview.write_json(sys.stdout)
         else:
@@ -66,7 +66,7 @@ def _train(config: FinetuneConfig, display: TerminalDisplay, as_json: bool) -> i
             except TimeoutError:
                 if job.progress.state == "failed":  # The job itself failed with a TimeoutError.
                     job.wait()
-    display.conclude(progress)
+    display.conclude(progress, config.restart)
     if as_json:  # JSON has no NaN, so it becomes null.
         figures = dataclasses.asdict(progress).items()
         print(json.dumps({key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in figures}))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import math
 import os
+import string
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -12,7 +13,8 @@ from typing import Any, NamedTuple
 
 from looptrainer._utils.errors import UsageError, nearest
 
-ROLES = ("text", "prompt", "completion", "context", "system", "messages", "tools", "image")
+ROLES: tuple[str, ...] = ("text", "prompt", "completion", "context", "system", "messages", "tools", "image")
+ROLES += ("history", "reasoning", "verdict")
 PathLike = str | os.PathLike[str]
 
 
@@ -39,6 +41,14 @@ def _is_encoding(value: Any) -> bool:
         return isinstance(value, str) and codecs.lookup(value)._is_text_encoding
     except LookupError:
         return False
+
+
+def _is_template(value: Any) -> bool:
+    try:
+        fields = [each[1:] for each in string.Formatter().parse(value) if each[1] is not None]
+    except (TypeError, ValueError):
+        return False
+    return bool(fields) and all(name and not spec and not conversion for name, spec, conversion in fields)
 
 
 def _number(wanted: str, holds: Callable[[float], bool]) -> FieldType:
@@ -69,6 +79,8 @@ _NAMES = _several("a name or a path, or a list of them", _is_name, metavar="NAME
 _POSITIVE = _number("a number above 0", lambda value: value > 0)
 _NOT_NEGATIVE = _number("a number, 0 or more", lambda value: value >= 0)
 _SHARE = _number("a number from 0 to below 1", lambda value: 0 <= value < 1)
+# A shell makes it hard to type a line break.
+_FREE_TEXT = {"metavar": "TEXT", "type": lambda text: text.replace("\\n", "\n")}
 _SCHEDULES = "linear", "cosine", "cosine_with_restarts", "polynomial", "inverse_sqrt", "constant"
 _TRACKERS = "tensorboard", "wandb"
 
@@ -94,12 +106,16 @@ class FinetuneConfig:
 
     Args:
         model: A model's name on the Hub, or its folder.
-        data: JSONL, JSON, CSV, TSV or Parquet files, a folder, or a Hub dataset.
+        data: JSONL, JSON, CSV, TSV, Parquet, Excel or text files, a folder, or a Hub dataset.
         output_dir: The folder for the model, checkpoints and metrics (default: runs/MODEL-DATA).
-        merge: Write the merged model instead of the adapter.
+        restart: Begin a new run, and move the folder's earlier one into a subfolder.
+        extend: Let a resumed run be more than twice as long as it was planned.
+        merge: Write the merged model too.
+        keep_best: Write the model that had the lowest evaluation loss, and not the last one.
+        early_stopping: Stop after this many evaluations in a row without a new lowest loss.
         logging_steps: Steps between two entries in the metrics.
         eval_steps: Steps between evaluations (default: a tenth of the run, at least 10).
-        save_steps: Steps between checkpoints; the last two are kept.
+        save_steps: Steps between checkpoints; the best and the last two are kept.
         report_to: Where else to log: tensorboard, wandb or both.
         wandb_project: The project on W&B.
         subset: A Hub dataset's subset.
@@ -107,12 +123,17 @@ class FinetuneConfig:
         eval_data: The data to evaluate on.
         eval_split: The split to evaluate on.
         evaluate: Evaluate, on rows held out if there are no others.
-        columns: The column for any of text, prompt, completion, context, system, messages, tools, image, in place of
-            detection.
+        columns: The column for any of text, prompt, completion, context, system, messages, tools, image, history,
+            reasoning, verdict, in place of detection.
+        ignore: Columns, or keys of turns, to leave out although they change what a row means.
+        prompt_template: Builds the prompt from columns, as in "{context}\\n\\nQuestion: {question}".
+        system_prompt: The system prompt for each row that has none of its own.
+        chat_template_kwargs: Keywords for the chat template, such as enable_thinking.
+        cache: Keep the tokenized rows for the next start.
         encoding: The files' encoding (default: UTF-8, UTF-16 or Windows-1252, as found).
         chat_template: A Jinja file in place of the model's template, or 'none' to join the texts.
         completions_only: Learn the assistant's turns only.
-        max_length: Tokens at which a row is cut (default: 2048, or the model's limit if that is lower).
+        max_length: The most tokens in an example (default: 2048, or the model's limit if that is lower).
         packing: Fill each row up to max_length with several examples.
         data_collator: A function that makes a batch of a list of examples.
         revision: The model's branch, tag or commit on the Hub.
@@ -152,17 +173,29 @@ class FinetuneConfig:
     model: PathLike = field(metadata=_about("main", _NAME, "a model's name on the Hub, or its folder"))
     # A resume compares a digest of the examples and not this path, so a file may be moved or saved in another way.
     data: PathLike | Sequence[PathLike] = field(
-        metadata=_about("main", _NAMES, "JSONL, JSON, CSV, TSV or Parquet files, a folder, or a Hub dataset", False)
+        metadata=_about(
+            "main", _NAMES, "JSONL, JSON, CSV, TSV, Parquet, Excel or text files, a folder, or a Hub dataset", False
+        )
     )
     output_dir: PathLike | None = _option(
         None, "output", _NAME, "the folder for the model, checkpoints and metrics (default: runs/MODEL-DATA)", False
     )
-    merge: bool = _option(False, "output", SWITCH, "write the merged model instead of the adapter", False)
+    restart: bool = _option(
+        False, "output", SWITCH, "begin a new run, and move the earlier one into a subfolder", False
+    )
+    extend: bool = _option(False, "output", SWITCH, "let a resumed run be more than twice as long as planned", False)
+    merge: bool = _option(False, "output", SWITCH, "write the merged model too", False)
+    keep_best: bool = _option(True, "output", SWITCH, "write the model with the lowest evaluation loss", False)
+    early_stopping: int | None = _option(
+        None, "output", _whole(1), "stop after N evaluations in a row without a new lowest loss", False
+    )
     logging_steps: int = _option(1, "output", _whole(1), "steps between two entries in the metrics", False)
     eval_steps: int | None = _option(
         None, "output", _whole(1), "steps between evaluations (default: a tenth of the run, at least 10)", False
     )
-    save_steps: int = _option(100, "output", _whole(1), "steps between checkpoints; the last two are kept", False)
+    save_steps: int = _option(
+        100, "output", _whole(1), "steps between checkpoints; the best and the last two are kept", False
+    )
     report_to: str | Sequence[str] = _option(
         (),
         "output",
@@ -180,6 +213,27 @@ class FinetuneConfig:
     columns: Mapping[str, str] | None = _option(
         None, "data", MAPPING, f"the column for any of {', '.join(ROLES)}, in place of detection", False
     )
+    ignore: str | Sequence[str] = _option(
+        (),
+        "data",
+        _several("a name or a list of names", _TEXT.holds, 0, metavar="NAME"),
+        "columns, or keys of turns, to leave out although they change what a row means",
+        False,
+    )
+    prompt_template: str | None = _option(
+        None,
+        "data",
+        FieldType("a text with columns' names in braces, as in '{context} {question}'", _is_template, _FREE_TEXT),
+        "builds the prompt from columns, as in '{context}\\n\\nQuestion: {question}'",
+        False,
+    )
+    system_prompt: str | None = _option(
+        None, "data", _TEXT._replace(parsing={"metavar": "TEXT"}), "for each row that has none of its own", False
+    )
+    chat_template_kwargs: Mapping[str, Any] | None = _option(
+        None, "data", MAPPING, "keywords for the chat template, such as enable_thinking=false", False
+    )
+    cache: bool = _option(True, "data", SWITCH, "keep the tokenized rows for the next start", False)
     encoding: str | None = _option(
         None,
         "data",
@@ -192,7 +246,7 @@ class FinetuneConfig:
     )
     completions_only: bool = _option(True, "data", SWITCH, "learn the assistant's turns only")
     max_length: int | None = _option(
-        None, "data", _whole(2), "tokens at which a row is cut (default: 2048, or the model's limit if that is lower)"
+        None, "data", _whole(2), "the most tokens in an example (default: 2048, or the model's limit if that is lower)"
     )
     packing: bool = _option(False, "data", SWITCH, "fill each row up to max_length with several examples")
     data_collator: Callable[[list[dict[str, Any]]], Any] | str | None = _option(
@@ -280,6 +334,12 @@ class FinetuneConfig:
                 not self.evaluate and (self.eval_data or self.eval_split),
                 "Evaluation data is named, but evaluate is off.",
             ),
+            (self.early_stopping and not self.evaluate, "early_stopping goes by evaluations, but evaluate is off."),
+            (self.restart and self.extend, "Give restart or extend, not both."),
+            (
+                self.prompt_template and {"prompt", "context", "text", "messages"} & set(self.columns or ()),
+                "prompt_template makes the whole prompt. Name its columns there, and not in columns.",
+            ),
             (self.packing and self.data_collator, "packing has a collator of its own. Drop it, or data_collator."),
             (self.wandb_project and "wandb" not in self.report_to, "wandb_project needs wandb in report_to."),
         ]
@@ -287,6 +347,10 @@ class FinetuneConfig:
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, (list, tuple)) else (value,)
+
+
+def learning_rate(given: float | None, method: str) -> float:
+    return given or (2e-4 if method == "lora" else 2e-5)
 
 
 def output_folder(config: FinetuneConfig) -> Path:

@@ -99,8 +99,9 @@ class TerminalDisplay(logging.Handler):
             logger.setLevel(level)
             logger.propagate = propagates
 
-    def conclude(self, progress: FinetuneProgress) -> None:
+    def conclude(self, progress: FinetuneProgress, restarted: bool) -> None:
         if progress.step:
             self.say(f"{_figures(progress).partition('  ETA')[0]}  in {_clock(progress.elapsed)}")
-        again = "\nRun the same command to go on." if progress.state == "stopped" and progress.step > 0 else ""
+        again = f"\nRun the same command{' without --restart' * restarted} to go on."
+        again = again if progress.state == "stopped" and progress.step > 0 else ""
         self.say(progress.message + again, "green" if progress.state == "completed" else "")

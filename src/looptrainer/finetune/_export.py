@@ -7,7 +7,9 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import peft
+import torch
 
+from looptrainer.finetune._base import PretrainedSource
 from looptrainer.finetune._config import as_tuple
 from looptrainer.finetune._model import dequantised, is_quantised
 
@@ -20,21 +22,27 @@ def align_tokens(model: Any, tokenizer: Any, closing: str | None) -> None:
         model.generation_config.eos_token_id = [*known, token]
 
 
-def save(model: Any, processor: Any, merge: bool, folder: Path) -> None:
-    """Write the model and its processor to `folder`. After a merge the model can't be used again."""
+def save_adapter(model: Any, base: PretrainedSource, folder: Path) -> None:
+    model.save_pretrained(str(folder), save_embedding_layers=False)  # Otherwise PEFT would ask the Hub.
+    base.processor.save_pretrained(folder)
+
+
+def save_whole(model: Any, base: PretrainedSource, folder: Path) -> None:
+    """Write the model with its adapter merged, if it has one. After that the model can't be used again."""
     folder.mkdir()
-    if isinstance(model, peft.PeftModel) and merge:
-        model = (_dequantised(model, folder) if is_quantised(model) else model).merge_and_unload()
     if isinstance(model, peft.PeftModel):
-        model.save_pretrained(str(folder), save_embedding_layers=False)  # Otherwise PEFT would ask the Hub.
-    else:
-        model.config.get_text_config().use_cache = True  # Training turned it off.
-        model.save_pretrained(folder)
-    processor.save_pretrained(folder)
+        model = _on_exact_base(model, base, folder).merge_and_unload().to(base.stored_dtype)
+    model.config.get_text_config().use_cache = True  # Training turned it off.
+    model.save_pretrained(folder)
+    base.processor.save_pretrained(folder)
 
 
-def _dequantised(model: Any, scratch: Path) -> Any:
-    """The adapter on a dequantised base. A merge into 4-bit weights would round the adapter away."""
+def _on_exact_base(model: Any, base: PretrainedSource, scratch: Path) -> Any:
+    """A merge into 4-bit weights would round the adapter away, and one into a 16-bit copy would round the base."""
+    if not is_quantised(model) and model.dtype in (torch.float32, base.stored_dtype):
+        return model
     with TemporaryDirectory(dir=scratch) as adapter:
         model.save_pretrained(adapter, save_embedding_layers=False)
-        return peft.PeftModel.from_pretrained(dequantised(model.unload()), adapter, torch_device="cpu")
+        exact = dequantised(model.unload()) if is_quantised(model) else base.stored_weights()
+        exact.generation_config, exact.config.pad_token_id = model.generation_config, model.config.pad_token_id
+        return peft.PeftModel.from_pretrained(exact, adapter, torch_device="cpu")

@@ -1,112 +1,208 @@
-"""A job's output folder: check that the job may use or resume it, and write the final model there."""
+"""A job's output folder: check that the job may use or resume it, and keep its record and its models."""
 
 from __future__ import annotations
 
 import datetime
-import json
+import itertools
 import os
 import shutil
 import uuid
-import zlib
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from looptrainer._checkpoint import catalog, manifest, records
+from looptrainer._checkpoint import catalog, files, manifest, records
 from looptrainer._utils import disk
 from looptrainer._utils.errors import UsageError
+from looptrainer._utils.logging import OnceLogger
+from looptrainer.finetune import _settings
+from looptrainer.finetune._base import PretrainedSource
 from looptrainer.finetune._config import FinetuneConfig
+from looptrainer.finetune._data.prepared import READING, Circumstances, PreparedData
+from looptrainer.finetune._data.summary import counted
+from looptrainer.finetune._layout import ADAPTER, EARLIER, MERGED, OVERWRITTEN, RECORD, is_written_by_job
 
-RECORD, FORMAT = "finetune.json", 1
-_WRITTEN = "checkpoint-*", "*.safetensors", "*config.json", "tokenizer*", "README.md", "metrics.csv", "loss.png"
-_ELSEWHERE = "Give another output_dir, or delete this one to start again."
-
-
-def _as_json(value: Any) -> Any:
-    return json.loads(json.dumps(value, default=str))
-
-
-def _fixed_settings(config: FinetuneConfig) -> dict[str, Any]:
-    """The settings that a resume must not change, as they are stored."""
-    settings = {item.name: getattr(config, item.name) for item in fields(config) if item.metadata["fixed"]}
-    # A local model is identified by its weights, as folders get moved.
-    if (model := Path(config.model).expanduser()).is_dir():
-        files = sorted([*model.glob("*.safetensors"), *model.glob("pytorch_model*.bin")])
-        settings["model"] = (
-            f"weights {zlib.crc32(json.dumps(list(map(manifest.sampled_checksum, files))).encode()):08x}"
-        )
-    return dict(_as_json(settings))
+FORMAT = 2
+_ANEW = "Or give --restart for a new run, which keeps this one in a subfolder."
+_DATA_FIELDS = "data", "subset", "split", "eval_data", "eval_split", "chat_template", *READING
 
 
 class OutputFolder:
-    """The folder and its `finetune.json`. Construction only reads, and raises if the job can't use the folder.
+    """The folder and its `finetune.json`. Construction and the checks only read, and raise if the job can't use it.
 
     Attributes:
         resumes: Whether it has a checkpoint to resume from.
-        started, run_id: The start time and the ID of the first attempt at this run.
+        run_id: The ID of the first attempt at this run.
+        config: The job's, with the length of the resumed run if it gives none.
     """
 
     def __init__(self, path: Path, config: FinetuneConfig) -> None:
-        self.path, self._settings = path, _fixed_settings(config)
-        self._record = self._read()
-        self.resumes = catalog.has_checkpoint(path)
-        kept = self._record if self.resumes else {}
-        self.started = datetime.datetime.fromisoformat(kept.get("started") or datetime.datetime.now().isoformat())
-        self.run_id: str = kept.get("id") or uuid.uuid4().hex[:12]
-        # A field that is newer than the run had its default then.
-        saved = _as_json({item.name: item.default for item in fields(config)}) | kept.get("settings", self._settings)
-        if changes := [
-            f"{name} {saved[name]!r} (now {now!r})" for name, now in self._settings.items() if saved[name] != now
-        ]:
-            raise UsageError(
-                f"{path} has a run with {', '.join(changes)}. Resume it with those settings. Or: {_ELSEWHERE}"
-            )
+        self.path = path
+        found = self._read()
+        self._restarts = config.restart and bool(found)
+        self.resumes = catalog.has_checkpoint(path) and not config.restart
+        new: dict[str, Any] = {
+            "format": FORMAT,
+            "id": uuid.uuid4().hex[:12],
+            "started": datetime.datetime.now().isoformat(),
+            "began_in_format": FORMAT,
+            # A model whose checkpoints were deleted is still the job's to replace, but is of no step of this run.
+            "models": {} if self._restarts else {k: {**v, "step": None} for k, v in found.get("models", {}).items()},
+        }
+        self._record = new | (found if self.resumes else {})
+        self.run_id: str = self._record["id"]
+        self._keeps_length = self.resumes and config.epochs is None and config.max_steps is None
+        length = self._record.get("length", {})
+        self.config = (
+            replace(config, epochs=length["epochs"], max_steps=length["max_steps"]) if self._keeps_length else config
+        )
+        for kind in {ADAPTER, MERGED} - self._record["models"].keys() if config.merge and not self._restarts else ():
+            if self.place_of(kind) != path and any(self.place_of(kind).glob("*")):
+                raise UsageError(f"{self.place_of(kind)} is not from this job, which would write there. Move it.")
 
     def _read(self) -> dict[str, Any]:
         if not (self.path / RECORD).exists():
-            if taken := next((found for pattern in _WRITTEN for found in self.path.glob(pattern)), None):
+            if taken := next((found for pattern in OVERWRITTEN for found in self.path.glob(pattern)), None):
                 raise UsageError(f"{self.path} has a {taken.name} that is not from a job. Give another output_dir.")
             return {}
-        kinds = {"id": str, "started": str, "settings": dict, "examples": str, "model_files": list}
-        return records.read(self.path / RECORD, FORMAT, kinds)
+        kinds = {"id": str, "started": str, "settings": dict, "examples": str}
+        if records.read(self.path / RECORD, FORMAT, kinds)["format"] == 1:
+            return self._from_format_1(records.read(self.path / RECORD, FORMAT, {"model_files": list}))
+        return records.read(self.path / RECORD, FORMAT, {"length": dict, "models": dict, "began_in_format": int})
 
-    def check_examples(self, digest: str) -> None:
-        if self.resumes and self._record["examples"] != digest:
+    def _from_format_1(self, record: dict[str, Any]) -> dict[str, Any]:
+        """It has one model, at the top, and leaves the run's length to the checkpoints."""
+        names, step = record.pop("model_files"), catalog.last_step(self.path)
+        state = manifest.read_json(self.path / f"checkpoint-{step}" / files.TRAINER_STATE) or {}
+        kind = ADAPTER if "adapter_config.json" in names else MERGED
+        return record | {
+            "format": FORMAT,
+            "began_in_format": 1,
+            "length": {"epochs": None, "max_steps": state.get("max_steps"), "steps": state.get("max_steps")},
+            "models": {kind: {"folder": ".", "step": None, "files": names}} if names else {},
+        }
+
+    def circumstances(self, first_rows: int | None = None) -> Circumstances:
+        started = datetime.datetime.fromisoformat(self._record["started"])
+        return Circumstances(started, self._record["began_in_format"] == 1, first_rows)
+
+    # What a resume must agree in
+
+    def check_settings(self, base: PretrainedSource) -> None:
+        now = _settings.resolved(_settings.fixed_settings(self.config), base.default_max_length)
+        saved = _settings.resolved(self._record["settings"], base.default_max_length) if self.resumes else now
+        if changes := [
+            f"{name} {saved[name]!r} (now {value!r})" for name, value in now.items() if saved[name] != value
+        ]:
+            raise UsageError(f"{self.path} has a run with {', '.join(changes)}. Resume it with those settings. {_ANEW}")
+        self._record["settings"] = now
+
+    def check_examples(self, data: PreparedData) -> None:
+        saved, now = self._record.get("examples"), data.train.digest
+        is_old = self._record["began_in_format"] == 1
+        if self.resumes and saved != now and not (is_old and saved == data.train.digest_of_format_1()):
+            cause = _read_wrongly(data) if is_old else self._changed_options()
+            raise UsageError(f"{self.path} has a run on other examples: {cause} {_ANEW}")
+        self._record["examples"] = now
+
+    def _changed_options(self) -> str:
+        saved, now = self._record.get("data", {}), self._data_options()
+        changes = [f"{name} {saved[name]!r:.200}" for name in saved if saved[name] != now.get(name)]
+        had = f", with {', '.join(changes)}" if changes else ""
+        return f"the data, the rows held out or the tokenizer have changed. Resume it on the data that it had{had}."
+
+    def _data_options(self) -> dict[str, Any]:
+        return dict(_settings.as_json({name: getattr(self.config, name) for name in _DATA_FIELDS}))
+
+    def check_length(self, steps: int, log_once: OnceLogger) -> None:
+        """`steps` are those that this job plans."""
+        config, planned = self.config, self._record.get("length", {}).get("steps") or steps
+        if self._keeps_length:
+            log_once.info(f"The run in {self.path} keeps its length of {counted(steps, 'step')}. {_ANEW}")
+        elif steps > 2 * planned and not config.extend:
             raise UsageError(
-                f"{self.path} has a run on other examples: the data, the rows held out or the tokenizer have changed. "
-                f"Resume it with the data that it had. Or: {_ELSEWHERE}"
+                f"{self.path} has a run of {counted(planned, 'step')}, and this one would have {steps:,}. If that "
+                "was a trial, give --restart, which keeps it in a subfolder. To continue it, give --extend."
             )
+        elif steps > planned:
+            jumps = "" if config.scheduler == "constant" else " Its learning rate jumps to that of the longer schedule."
+            log_once.warn(f"This continues a run of {counted(planned, 'step')} to {steps:,}.{jumps} {_ANEW}")
+        self._record["length"] = {"epochs": config.epochs, "max_steps": config.max_steps, "steps": steps}
 
-    def claim(self, digest: str) -> None:
-        """Record the job's settings and the digest of its examples. Call it before anything else is written."""
-        identity = {"format": FORMAT, "id": self.run_id, "started": self.started.isoformat()}
-        self._write(**identity, settings=self._settings, examples=digest, model_files=self._model_files)
+    # Writing
 
-    @property
-    def _model_files(self) -> list[str]:
-        return [name for name in self._record.get("model_files", []) if name == Path(name).name and name[:1] != "."]
+    def claim(self, log_once: OnceLogger) -> None:
+        """Record the job. Call it after the checks, and before anything else is written."""
+        if self._restarts:
+            log_once.warn(f"The earlier run is now in {self._move_aside()}.")
+        self._write(data=self._data_options())
+
+    def _move_aside(self) -> Path:
+        """The record is copied first and replaced last, so that both folders are a job's at any moment."""
+        target = next(path for n in itertools.count(1) if not (path := self.path / f"{EARLIER}{n}").exists())
+        target.mkdir()
+        shutil.copyfile(self.path / RECORD, target / RECORD)
+        recorded = {name for model in self._read()["models"].values() for name in model["files"]}
+        for name in sorted(os.listdir(self.path)):
+            if (is_written_by_job(name) or name in recorded) and not name.startswith((RECORD, EARLIER, "_looptrainer")):
+                if (self.path / name).is_dir() and not disk.try_rename(self.path / name, target / name):
+                    disk.move_into(self.path / name, target / name)
+                elif (self.path / name).exists():
+                    disk.replace(self.path / name, target / name)
+        return target
 
     def _write(self, **changes: Any) -> None:
         self._record |= changes
         records.write(self.path / RECORD, self._record)
 
-    def replace_model(self, save: Callable[[Path], None]) -> None:
-        """Write the model with `save`, in place of any earlier one.
+    @property
+    def has_merged_model(self) -> bool:
+        return MERGED in self._record["models"]
 
-        The earlier files are deleted, as transformers would load an old adapter in place of a merged model.
-        """
+    def place_of(self, kind: str) -> Path:
+        """The top of the folder has the kind that was asked for first. transformers can't load both from one folder."""
+        models = self._record["models"]
+        if kind in models:
+            return self.path if models[kind]["folder"] == "." else self.path / kind
+        is_asked_for = (kind == MERGED) == (self.config.merge or self.config.method == "full")
+        is_free = all(each["folder"] != "." for each in models.values())
+        return self.path if is_asked_for and is_free else self.path / kind
+
+    def write_model(self, kind: str, step: int, save: Callable[[Path], None]) -> None:
+        """Write the adapter or the whole model with `save`, unless it is there already as of this `step`."""
+        place, earlier = self.place_of(kind), self._record["models"].get(kind, {"step": None, "files": []})
+        old = [name for name in earlier["files"] if name == Path(name).name and not name.startswith(".")]
+        if earlier["step"] == step and all((place / name).exists() for name in old):
+            return
+
+        def note(names: list[str], step: int | None) -> None:
+            entry = {"folder": place.relative_to(self.path).as_posix(), "step": step, "files": names}
+            self._write(models={**self._record["models"], kind: entry})
+
         staged = self.path / ".model.partial"
         shutil.rmtree(staged, ignore_errors=True)
         try:
             save(staged)
             disk.sync_tree(staged)
-            old, new = self._model_files, sorted(os.listdir(staged))
-            self._write(model_files=sorted({*old, *new}))
-            for name in old:
-                if (self.path / name).is_file():
-                    (self.path / name).unlink()
-            disk.move_into(staged, self.path)
-            self._write(model_files=new)
+            new = sorted(os.listdir(staged))
+            note(sorted({*old, *new}), None)
+            disk.move_into(staged, place)
+            for name in set(old) - set(new):
+                if (place / name).is_file():
+                    (place / name).unlink()
+            note(new, step)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
+
+
+def _read_wrongly(data: PreparedData) -> str:
+    summary = data.summary
+    faults = {
+        "trained on answers that are marked as bad": summary.bad,
+        "trained on answers that max_length had cut": summary.too_long or summary.shortened,
+        "left out parts of rows that are now split": summary.split,
+    }
+    others = "left out or trained on other parts of the rows, or on files that are named as test data"
+    known = " and ".join(fault for fault, found in faults.items() if found) or others
+    return f"either the data has changed, or looptrainer 0.1.0, which began it, {known}. Those rows can't be resumed."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 import traceback
 from collections.abc import Callable
@@ -84,6 +85,8 @@ class FinetuneJob:
                 raise RuntimeError("This job is running. Call wait(), or stop() and wait(), before another start().")
             if self._thread is not None:
                 self._thread.join()  # The last run's callbacks may still be running.
+            if self.progress.step:  # It has restarted already, and now resumes.
+                self._config = dataclasses.replace(self._config, restart=False)
             channel = ProgressChannel(self._callbacks)
             channel.progress = FinetuneProgress(state="loading", message="Starting")
             self._channel, self._ended, self._error, self._error_seen = channel, threading.Event(), None, False

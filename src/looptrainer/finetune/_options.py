@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import fields
 from typing import Any
 
+from looptrainer._utils.errors import UsageError
 from looptrainer.finetune._config import MAPPING, SWITCH, FinetuneConfig, as_tuple
 
 # A token on a command line would show in the shell's history and in the list of processes.
@@ -29,6 +30,7 @@ def _typed(text: str) -> Any:
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="load no weights; show the examples and the plan")
+    parser.add_argument("--first-rows", type=int, metavar="N", help="with --dry-run, read only N rows of each file")
     parser.add_argument("--json", action="store_true", help="print the dry run, or the last progress, as JSON")
     groups: dict[str, Any] = {}
     for item in _FIELDS:
@@ -51,6 +53,8 @@ def config_from(options: argparse.Namespace) -> FinetuneConfig:
     given = {item.name: value for item in _FIELDS if (value := getattr(options, item.name)) is not None}
     if "columns" in given:
         given["columns"] = dict(given["columns"])
-    if "processor_options" in given:
-        given["processor_options"] = {key: _typed(value) for key, value in given["processor_options"]}
+    for name in given.keys() & {"processor_options", "chat_template_kwargs"}:
+        given[name] = {key: _typed(value) for key, value in given[name]}
+    if options.first_rows is not None and (not options.dry_run or options.first_rows < 1):
+        raise UsageError("--first-rows takes a number above 0, and is for --dry-run only.")
     return FinetuneConfig(**given)

@@ -15,15 +15,17 @@ from accelerate.utils.memory import clear_device_cache
 from looptrainer import compat
 from looptrainer._checkpoint.lock import locked
 from looptrainer._utils.distributed import Collectives
+from looptrainer._utils.errors import UsageError
 from looptrainer._utils.logging import OnceLogger
 from looptrainer._utils.models import tokenizer_of
-from looptrainer.finetune import _export, _model, _trainer
+from looptrainer.finetune import _best, _export, _model, _settings, _trainer
 from looptrainer.finetune._base import PretrainedSource
 from looptrainer.finetune._callback import ProgressCallback
 from looptrainer.finetune._checks import check_installation
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._data.prepared import PreparedData
 from looptrainer.finetune._folder import OutputFolder
+from looptrainer.finetune._layout import ADAPTER, MERGED
 from looptrainer.finetune._progress import ProgressChannel, StopRequested
 from looptrainer.finetune._trackers import trackers
 
@@ -46,26 +48,30 @@ class _Pipeline:
     """Construction loads the data and the model, and `outcome` trains. Only the first process writes files."""
 
     def __init__(self, config: FinetuneConfig, path: Path, channel: ProgressChannel, stack: ExitStack) -> None:
-        self._config, self._channel = config, channel
+        self._channel = channel
         args = _trainer.arguments(config, path)
         self._ranks, self._first = Collectives(args.distributed_state), args.process_index == 0
         self._stage(lambda: stack.enter_context(locked(path)) if self._first else None)
         self._folder = folder = self._stage(lambda: OutputFolder(path, config))
+        self._config = config = folder.config
+        self._log_once = log_once = OnceLogger(self._first)
         self._base = base = self._stage(lambda: PretrainedSource(config, channel))
+        folder.check_settings(base)
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="looptrainer-", ignore_cleanup_errors=True)))
-        data = self._stage(
-            lambda: PreparedData(config, base, folder.started, scratch, channel, OnceLogger(self._first))
-        )
-        folder.check_examples(data.train.digest)
+        data = self._stage(lambda: PreparedData(config, base, folder.circumstances(), scratch, channel, log_once))
+        folder.check_examples(data)
+        if config.early_stopping and data.eval is None:
+            raise UsageError("early_stopping goes by evaluations, and this job has none. Give eval_data.")
         train, held_out = data.datasets()
+        folder.check_length(_settings.plan(config, len(train), args.world_size).max_steps, log_once)
         channel.publish(message=f"Loading {config.model}")
         model = self._stage(lambda: _model.trainable(base, config, args, channel, folder.resumes))
         closing = data.template.closing_token if data.has_chats else None
         _export.align_tokens(model, tokenizer_of(base.processor), closing)
-        self._stage(lambda: folder.claim(data.train.digest) if self._first else None)
+        self._stage(lambda: folder.claim(log_once) if self._first else None)
         callbacks = self._stage(lambda: stack.enter_context(trackers(config, folder)) if self._first else [])
         args.ddp_find_unused_parameters = True if base.is_vision_model else None  # A batch may have no picture.
-        self._progress_callback = ProgressCallback(config, channel, path)
+        self._progress_callback = ProgressCallback(config, channel, path, data)
         self._trainer = _trainer.JobTrainer(
             config,
             self._progress_callback,
@@ -101,7 +107,7 @@ class _Pipeline:
 
     def outcome(self) -> dict[str, Any]:
         """Train, write the model, and return the last state and message."""
-        trainer, path = self._trainer, self._folder.path
+        trainer = self._trainer
         try:
             with suppress(StopRequested):
                 trainer.train(resume_from_checkpoint=self._folder.resumes or None)
@@ -112,11 +118,44 @@ class _Pipeline:
             return {"state": "cancelled", "message": f"Cancelled at step {step} of {total}; no model was written"}
         if not step:
             raise StopRequested
-        kind = "adapter" if self._config.method == "lora" and not self._config.merge else "model"
-        self._channel.publish(message=f"Writing the {kind}")
-        model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
-        save = partial(_export.save, model, self._base.processor, self._config.merge)
-        self._ranks.run_and_gather(lambda: self._folder.replace_model(save) if self._first else None)
+        chosen = _best.load_best(trainer, self._config.keep_best)
+        self._warn_if_no_better(chosen)
+        ended = f"Trained for {step} steps"
         if step < total:
-            return {"state": "stopped", "message": f"Stopped at step {step} of {total}. The {kind} so far is in {path}"}
-        return {"state": "completed", "message": f"Trained for {step} steps. The {kind} is in {path}", "eta": 0.0}
+            ended = f"Stopped {'at' if request else 'early at'} step {step} of {total}"
+        outcome: dict[str, Any] = {"message": f"{ended}. {self._write_models(chosen)}"}
+        if chosen.is_best:
+            outcome |= {"best_step": chosen.step, "best_eval_loss": chosen.loss}
+        if self._channel.progress.eval_loss is None:
+            outcome["eval_loss"] = chosen.loss
+        return outcome | ({"state": "stopped"} if request and step < total else {"state": "completed", "eta": 0.0})
+
+    def _warn_if_no_better(self, chosen: _best.Choice) -> None:
+        at_start = (entry for entry in self._trainer.state.log_history if entry["step"] == 0)
+        untrained = next((entry["eval_loss"] for entry in at_start if "eval_loss" in entry), None)
+        if untrained is not None and chosen.loss is not None and not chosen.loss < untrained:
+            self._log_once.warn(
+                f"Training has not lowered the evaluation loss: it was {untrained:.4f} before, and is "
+                f"{chosen.loss:.4f} at step {chosen.step}. Try a lower learning_rate, or check the rows with --dry-run."
+            )
+
+    def _write_models(self, chosen: _best.Choice) -> str:
+        """Returns where they are, in words. A merged model that is there already is kept in step with the adapter."""
+        folder, trainer, is_lora = self._folder, self._trainer, self._config.method == "lora"
+        model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+        writers = {ADAPTER: ("adapter", _export.save_adapter)} if is_lora else {}
+        if not is_lora or self._config.merge or folder.has_merged_model:
+            writers[MERGED] = "merged model" if is_lora else "model", _export.save_whole
+        places = []
+        for kind, (name, save) in writers.items():
+            self._channel.publish(message=f"Writing the {name}")
+            places.append((name, folder.place_of(kind)))
+            write = partial(folder.write_model, kind, chosen.step, partial(save, model, self._base))
+            self._ranks.run_and_gather(write if self._first else lambda: None)
+        where = " and the ".join(f"{name} is in {place}" for name, place in places)
+        if not chosen.is_best:
+            return f"The {where}"
+        score = "" if chosen.loss is None else f" ({chosen.loss:.4f})"
+        if trainer._loop_state.best_tracker.is_outdated:
+            return f"Step {chosen.step} was the best on the earlier evaluation data. Its {where}"
+        return f"Step {chosen.step} had the lowest evaluation loss{score}. Its {where}"

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import json
-import math
 import os
-from bisect import bisect_left
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate, groupby, islice
+from itertools import groupby, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
 from typing import Any, TextIO
 
+import numpy as np
+from numpy.typing import NDArray
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -22,13 +20,13 @@ from rich.text import Text
 from looptrainer._utils.errors import UsageError, printable
 from looptrainer._utils.logging import OnceLogger
 from looptrainer._utils.models import tokenizer_of
-from looptrainer._utils.plan import count_updates
+from looptrainer.finetune import _settings
 from looptrainer.finetune._base import PretrainedSource
 from looptrainer.finetune._checks import check_installation
 from looptrainer.finetune._config import FinetuneConfig, output_folder
 from looptrainer.finetune._data.collators import IGNORED
 from looptrainer.finetune._data.prepared import PreparedData
-from looptrainer.finetune._data.split_reader import counted
+from looptrainer.finetune._data.summary import counted
 from looptrainer.finetune._folder import OutputFolder
 from looptrainer.finetune._progress import ProgressChannel
 
@@ -43,67 +41,75 @@ _TEMPLATES = {
 
 
 @contextmanager
-def previewed(config: FinetuneConfig, channel: ProgressChannel) -> Iterator[Preview]:
+def previewed(config: FinetuneConfig, channel: ProgressChannel, first_rows: int | None = None) -> Iterator[Preview]:
     """Prepare the data as a job would, and yield its summary. The temporary files last until the block ends."""
     check_installation(config)
     log_once = OnceLogger(enabled=True)
-    with TemporaryDirectory(prefix="looptrainer-", ignore_cleanup_errors=True) as scratch:
-        base, folder = PretrainedSource(config, channel), None
+
+    @contextmanager
+    def warned_of() -> Iterator[None]:
         try:
-            folder = OutputFolder(output_folder(config), config)
+            yield
         except UsageError as refusal:
             log_once.warn(f"The job would be refused. {refusal}")
-        started = (folder or OutputFolder(Path(scratch), config)).started
-        data = PreparedData(config, base, started, Path(scratch), channel, log_once)
-        if folder is not None and folder.resumes:
-            try:
-                folder.check_examples(data.train.digest)
+
+    with TemporaryDirectory(prefix="looptrainer-", ignore_cleanup_errors=True) as scratch:
+        base, folder = PretrainedSource(config, channel), OutputFolder(Path(scratch), config)
+        with warned_of():
+            (real := OutputFolder(output_folder(config), config)).check_settings(base)
+            folder = real
+        data = PreparedData(config, base, folder.circumstances(first_rows), Path(scratch), channel, log_once)
+        preview = Preview(folder.config, base, data, first_rows)
+        if folder.resumes and first_rows is None:
+            with warned_of():
+                folder.check_examples(data)
+                folder.check_length(preview.steps, log_once)
                 log_once.info(f"The job would resume the run in {folder.path}.")
-            except UsageError as refusal:
-                log_once.warn(f"The job would be refused. {refusal}")
-        yield Preview(config, base, data)
+        yield preview
 
 
-def _statistics(lengths: Counter[int]) -> dict[str, int]:
-    ordered = sorted(lengths)
-    below = list(accumulate(lengths[length] for length in ordered))
+def _statistics(lengths: NDArray[Any]) -> dict[str, int]:
     shares = {"min": 0, "median": 0.5, "p95": 0.95, "max": 1}
-    found = {name: ordered[bisect_left(below, share * below[-1])] for name, share in shares.items()}
-    return {**found, "total": sum(length * count for length, count in lengths.items())}
+    found = {name: int(np.quantile(lengths, share, method="inverted_cdf")) for name, share in shares.items()}
+    return {**found, "total": int(lengths.sum(dtype=np.int64))}
 
 
 class Preview:
     """A dry run's examples, statistics and plan, to be shown as text or as JSON."""
 
-    def __init__(self, config: FinetuneConfig, base: PretrainedSource, data: PreparedData) -> None:
-        self._data, self._tokenizer, reader = data, tokenizer_of(base.processor), data.reader
+    def __init__(
+        self, config: FinetuneConfig, base: PretrainedSource, data: PreparedData, first_rows: int | None
+    ) -> None:
+        self._data, self._tokenizer, counts, index = data, tokenizer_of(base.processor), data.summary, data.train.index
         rows = len(data.datasets()[0]) if config.packing else len(data.train)
-        processes, accumulation = int(os.environ.get("WORLD_SIZE", "1")), config.gradient_accumulation_steps
-        length = SimpleNamespace(
-            max_steps=config.max_steps or -1,
-            num_train_epochs=config.epochs or 1,
-            gradient_accumulation_steps=accumulation,
-        )
-        plan = count_updates(length, math.ceil(rows / config.batch_size / processes))
+        processes = int(os.environ.get("WORLD_SIZE", "1"))
+        plan = _settings.plan(config, rows, processes)
+        self.steps = plan.max_steps
         self._summary: dict[str, Any] = {
-            "formats": reader.formats,
+            "formats": counts.formats,
             "chat_template": data.template.origin if data.has_chats else None,
             "max_length": base.max_length,
+            "first_rows": first_rows,
             "rows": {
-                "read": reader.read,
+                "read": counts.read,
                 "train": len(data.train),
                 "eval": len(data.eval or ()),
-                "dropped_empty": reader.empty,
-                "dropped_truncated": reader.dropped_truncated,
-                "truncated": reader.truncated,
+                "eval_overlap": data.overlap,
+                "duplicates": len(index) - len(np.unique(index["hash"])),
+                "dropped_empty": counts.empty,
+                "dropped_bad": counts.bad,
+                "dropped_truncated": counts.too_long,
+                "truncated": counts.shortened,
+                "split": counts.split,
                 "packed": rows if config.packing else None,
             },
+            "left_out": counts.left_out,
             "eval_source": data.eval_origin,
-            "tokens": {**_statistics(data.train.lengths), "trained": data.train.labelled},
+            "tokens": {**_statistics(index["length"]), "trained": int(index["trained"].sum(dtype=np.int64))},
             "plan": {
                 "steps": plan.max_steps,
                 "steps_per_epoch": plan.updates_per_epoch,
-                "rows_per_step": config.batch_size * accumulation * processes,
+                "rows_per_step": config.batch_size * config.gradient_accumulation_steps * processes,
                 "processes": processes,
             },
         }
@@ -144,14 +150,21 @@ class Preview:
     def _in_words(self) -> dict[str, str]:
         summary = self._summary
         rows, tokens, plan = summary["rows"], summary["tokens"], summary["plan"]
+        first = summary["first_rows"]
         return {
+            **({"Read": f"only the first {counted(first)} of each file, so the job will differ"} if first else {}),
             "Format": ", ".join(summary["formats"]),
             "Chat template": _TEMPLATES[summary["chat_template"]],
-            "Training": counted(rows["train"]) + (f", packed into {rows['packed']:,}" if rows["packed"] else ""),
+            "Training": counted(rows["train"])
+            + (f", {rows['duplicates']:,} of them duplicates" if rows["duplicates"] else "")
+            + (f", packed into {rows['packed']:,}" if rows["packed"] else ""),
             "Evaluation": f"{counted(rows['eval'])} ({summary['eval_source']})" if rows["eval"] else "none",
-            "Dropped": f"{rows['dropped_empty']:,} empty, {rows['dropped_truncated']:,} cut off before the answer",
+            "Dropped": f"{rows['dropped_empty']:,} empty, {rows['dropped_bad']:,} marked as bad, "
+            f"{rows['dropped_truncated']:,} longer than {summary['max_length']:,} tokens",
+            "Left out": "; ".join(f"{thing} ({counted(n)})" for thing, n in islice(summary["left_out"].items(), 20))
+            or "nothing",
             "Lengths": f"{tokens['min']:,} to {tokens['max']:,} tokens, median {tokens['median']:,}, 95% within "
-            f"{tokens['p95']:,}; {counted(rows['truncated'])} cut at {summary['max_length']:,}",
+            f"{tokens['p95']:,}; {counted(rows['split'])} split, {rows['truncated']:,} shortened",
             "Tokens": f"{tokens['total']:,}, of which {tokens['trained']:,} are trained",
             "Plan": f"{counted(plan['steps'], 'step')} of {counted(plan['rows_per_step'])}; "
             f"{counted(plan['steps_per_epoch'], 'step')} in an epoch",

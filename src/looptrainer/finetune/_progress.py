@@ -30,6 +30,7 @@ class FinetuneProgress:
         tokens: The tokens trained on so far, on all processes, without padding.
         tokens_per_second: The mean rate since this run's first step began.
         eval_loss: The loss of the last evaluation.
+        best_step, best_eval_loss: At the end, the step and the loss of the written model if it was chosen by that loss.
         elapsed: Seconds since `start()`, and those that led to the checkpoint that was resumed.
         eta: Seconds to the last step, at this run's pace or, until its first step, the resumed one's.
         error: The traceback of a failure.
@@ -46,6 +47,8 @@ class FinetuneProgress:
     tokens: int = 0
     tokens_per_second: float | None = None
     eval_loss: float | None = None
+    best_step: int | None = None
+    best_eval_loss: float | None = None
     elapsed: float = 0.0
     eta: float | None = None
     error: str | None = None

@@ -13,10 +13,12 @@ from trl.trainer.sft_trainer import SFTTrainer
 from looptrainer import compat
 from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.errors import UsageError
+from looptrainer.finetune._best import EarlyStopping, SaveAtBest, set_scores_aside
 from looptrainer.finetune._callback import ProgressCallback
-from looptrainer.finetune._config import FinetuneConfig
+from looptrainer.finetune._config import FinetuneConfig, learning_rate
 from looptrainer.finetune._data.collators import real_tokens
 from looptrainer.options import LoopOptions
+from looptrainer.run import Run
 from looptrainer.trainer import LoopTrainer
 
 
@@ -40,12 +42,10 @@ def arguments(config: FinetuneConfig, folder: Path) -> Any:
         bf16=chosen == "bf16",
         fp16=chosen == "fp16",
         activation_checkpointing=config.activation_checkpointing,
-        num_train_epochs=config.epochs or 1,
-        max_steps=config.max_steps or -1,
         per_device_train_batch_size=config.batch_size,
         per_device_eval_batch_size=config.batch_size,
         gradient_accumulation_steps=config.gradient_accumulation_steps,
-        learning_rate=config.learning_rate or (2e-4 if config.method == "lora" else 2e-5),
+        learning_rate=learning_rate(config.learning_rate, config.method),
         warmup_steps=config.warmup_steps or config.warmup_ratio or 0,
         optim=config.optimizer,
         lr_scheduler_type="constant_with_warmup" if config.scheduler == "constant" else config.scheduler,
@@ -54,7 +54,9 @@ def arguments(config: FinetuneConfig, folder: Path) -> Any:
         seed=config.seed,
         logging_steps=config.logging_steps,
         save_steps=config.save_steps,
-        save_total_limit=2,
+        save_total_limit=3,
+        metric_for_best_model="eval_loss",
+        greater_is_better=False,
         prediction_loss_only=True,
         report_to=[],
         disable_tqdm=True,
@@ -76,6 +78,7 @@ class JobTrainer(SFTTrainer, LoopTrainer):
         callbacks: list[Any],
         **parts: Any,
     ) -> None:
+        parts["args"].num_train_epochs, parts["args"].max_steps = config.epochs or 1, config.max_steps or -1
         parts["args"].do_eval = evaluates = parts["eval_dataset"] is not None
         self.loop_options = LoopOptions(
             unpad=config.unpad and not config.packing, eval_on_start=evaluates and not resumes
@@ -83,7 +86,8 @@ class JobTrainer(SFTTrainer, LoopTrainer):
         # TRL rounds a quantised model's adapter to bf16, which loses LoftQ's fit and which a resume would undo.
         trained = (each for each in parts["model"].parameters() if each.requires_grad and config.method == "lora")
         adapter = [(each, each.data) for each in trained]
-        super().__init__(callbacks=[*callbacks, progress_callback], **parts)
+        stopping = [EarlyStopping(config.early_stopping)] if config.early_stopping else []
+        super().__init__(callbacks=[SaveAtBest(), *stopping, *callbacks, progress_callback], **parts)
         for parameter, values in adapter:
             if parameter.dtype != values.dtype:
                 parameter.data = values.to(parameter.device)
@@ -92,6 +96,11 @@ class JobTrainer(SFTTrainer, LoopTrainer):
         self.remove_callback(PrinterCallback)
         self.register_state("job", progress_callback)
         self._progress_callback = progress_callback
+
+    def init_state(self, run: Run) -> None:
+        registered = self._loop_parts.resumed.registered
+        if registered and not self._progress_callback.has_same_evaluation(registered.get("job", {})):
+            set_scores_aside(self)
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         """Count the window's tokens too. `Trainer`'s count would include the padding of packed rows."""

@@ -2,169 +2,225 @@
 
 from __future__ import annotations
 
-import datetime
-import decimal
-import json
-import math
 import re
+import string
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from looptrainer.finetune._data import pictures
-from looptrainer.finetune._data.json_rows import parsed
-from looptrainer.finetune._data.records import MOST_TURNS, EmptyRow, Number, RowError, check_size, plain_name
+from looptrainer.finetune._config import FinetuneConfig
+from looptrainer.finetune._data import cells, pictures
+from looptrainer.finetune._data.formats import Format, Layout, ignored_names
+from looptrainer.finetune._data.records import BadAnswer, EmptyRow, Record, RowError, plain_name
+from looptrainer.finetune._data.turns import Turn, TurnReader, as_context, read_tools, text_of, text_turn, turns_in
 
 CAPTION_PROMPT = "Describe this image."
-_SPEAKERS = {
-    "system": ("system", "developer"),
-    "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call"),
-    "tool": ("tool", "function", "observation", "ipython"),
-}
-_ROLE_OF = {name: role for role, names in _SPEAKERS.items() for name in names}
 _PLACEHOLDER = re.compile(r"\n?<image>\n?")
-
-Turn = dict[str, Any]
 
 
 @dataclass
 class Example:
-    """A plain `text`, or a chat's `turns`. A turn's content is a list of parts, with one per entry of `images`."""
+    """A plain `text`, or a chat's `turns`. A turn's content is a list of parts, with one per entry of `images`.
+
+    Attributes:
+        continues: The text is a part of a document, and doesn't end it.
+        keywords: Those for the chat template.
+        left_out: What the row holds and the example doesn't, in words.
+    """
 
     text: str | None = None
+    continues: bool = False
     turns: list[Turn] = field(default_factory=list)
     images: list[dict[str, Any]] = field(default_factory=list)
     tools: list[Any] | None = None
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    left_out: set[str] = field(default_factory=set)
 
 
-def example(values: Mapping[str, Any], folder: Path) -> Example:
-    """Build an example from a row's `values`, keyed by role. Pictures' paths are relative to `folder`."""
-    check_size(dict(values))
-    images = _listed(values.get("image"))
-    if "text" in values:
-        text = _needed(values, "text")
-        if "image" not in values:
-            return Example(text=text)
-        if not images:
-            raise EmptyRow("it has no picture")
-        turns = [text_turn("user", CAPTION_PROMPT), text_turn("assistant", text)]
-    elif "messages" in values:
-        turns = _turns(values["messages"])
-    else:
-        turns = _pair(values, bool(images))
-    if (system := _text(values.get("system"), "system")).strip() and turns and turns[0]["role"] != "system":
-        turns.insert(0, text_turn("system", system))
-    while turns and turns[-1]["role"] != "assistant":  # Nothing is learnt from turns after the last answer.
-        turns.pop()
-    if not turns or not all(_has_content(turn) for turn in turns if turn["role"] == "assistant"):
-        raise EmptyRow("an answer is missing or empty")
-    placed = [pictures.stored(image, folder) for image in _place(turns, images)]
-    return Example(turns=turns, images=placed, tools=_plain(_listed(values.get("tools"))) or None)
+class ExampleBuilder:
+    def __init__(self, config: FinetuneConfig) -> None:
+        self._config, self._ignored = config, ignored_names(config)
+
+    def example(self, record: Record, found: Format) -> Example:
+        """Every column of the row reaches the example, is named in its `left_out`, or raises."""
+        layout, example = found.layout(record.values), Example(continues=record.continues)
+        values = {role: record.values[name] for role, name in layout.roles.items()}
+        if "verdict" in values:
+            self._require_good(layout.roles["verdict"], values["verdict"])
+        if "text" in values and "image" not in values:
+            example.text = _needed(values, "text")
+        else:
+            self._fill_chat(example, values, record, layout)
+        _account_for_unused(example, record.values, layout)
+        return example
+
+    def _require_good(self, column: str, verdict: Any) -> None:
+        if cells.is_empty(verdict):
+            return
+        # A `label` of 0 or 1 may as well be a class.
+        is_clear = plain_name(column) != "label" or "verdict" in (self._config.columns or {})
+        is_good = cells.truth(verdict) if is_clear or str(verdict).strip().lower() in ("true", "false") else None
+        if is_good is None:
+            raise RowError(
+                f"the column {column!r:.40} has {verdict!r:.40}, and may say that an answer is bad. If 0 and no mean "
+                f"that, give --columns verdict={column}. To learn it, give --columns completion={column}. To train on "
+                f"every answer, give --ignore {column}."
+            )
+        if not is_good:
+            raise BadAnswer(column)
+
+    def _fill_chat(self, example: Example, values: Mapping[str, Any], record: Record, layout: Layout) -> None:
+        reader, images = TurnReader(self._ignored, example.left_out), cells.listed(values.get("image"))
+        if "text" in values:
+            caption = _needed(values, "text")
+            if not images:
+                raise EmptyRow("it has no picture")
+            turns = [text_turn("user", CAPTION_PROMPT), text_turn("assistant", caption)]
+        elif "completion" not in values:
+            turns = reader.read(values["messages"])
+        else:
+            asked = (
+                reader.read(values["messages"])
+                if "messages" in values
+                else self._prompt(values, record, layout, reader)
+            )
+            turns = _with_answer(asked, _answer(values["completion"], layout.roles["completion"], reader, example))
+        turns = self._with_system(_with_history(turns, values.get("history"), reader), values, example)
+        while turns and turns[-1]["role"] != "assistant":
+            example.left_out.add("the turns after the last answer")
+            turns.pop()
+        if not turns or not all(_has_content(turn) for turn in turns if turn["role"] == "assistant"):
+            raise EmptyRow("an answer is missing or empty")
+        if (reasoning := cells.text(values.get("reasoning"), "reasoning")).strip() not in text_of(turns[-1]):
+            turns[-1]["reasoning_content"] = reasoning
+        example.images = [pictures.stored(image, record.folder) for image in _place(turns, images)]
+        if not all(_has_content(turn) for turn in turns if turn["role"] == "user"):
+            raise EmptyRow("the prompt is empty")
+        example.turns, example.tools = turns, read_tools(values.get("tools")) or None
+        example.keywords = _keywords(values.get("chat_template_kwargs"))
+
+    def _prompt(self, values: Mapping[str, Any], record: Record, layout: Layout, reader: TurnReader) -> list[Turn]:
+        if template := self._config.prompt_template:
+            by_name = {plain_name(name): value for name, value in record.values.items()}
+            pieces = (
+                text + (_context(name, by_name[plain_name(name)], values["completion"]) if name else "")
+                for text, name, _, _ in string.Formatter().parse(template)
+            )
+            return [text_turn("user", "".join(pieces))]
+        given = turns_in(values["prompt"])
+        turns = [text_turn("user", cells.text(values["prompt"], "prompt"))] if given is None else reader.read(given)
+        last = next((turn for turn in reversed(turns) if turn["role"] == "user"), turns[-1])
+        for name in layout.contexts:
+            so_far, context = text_of(last), _context(name, record.values[name], values["completion"])
+            is_repeated = plain_name(name) != "input" and context.strip() in so_far
+            if context.strip() and not is_repeated:
+                if not so_far.strip():
+                    last["content"] = [part for part in last["content"] if part["type"] != "text"]
+                last["content"].append({"type": "text", "text": f"\n\n{context}" if so_far.strip() else context})
+        if given is None:
+            turns = [text_turn("user", text_of(last))]
+        return turns
+
+    def _with_system(self, turns: list[Turn], values: Mapping[str, Any], example: Example) -> list[Turn]:
+        own, given = cells.text(values.get("system"), "system"), self._config.system_prompt
+        first = text_of(turns[0]) if turns and turns[0]["role"] == "system" else None
+        if given and (own.strip() or first or given) != given:
+            example.left_out.add("system_prompt, as the row has one of its own")
+        if first is None:
+            system = own if own.strip() else given
+            return [text_turn("system", system), *turns] if system else turns
+        return turns if own.strip() in first else [text_turn("system", f"{own}\n\n{first}"), *turns[1:]]
 
 
-def _text(value: Any, role: str) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, bool):
-        return json.dumps(value)
-    if not isinstance(value, (str, int, float, decimal.Decimal, datetime.date, datetime.time)):
-        raise RowError(f"the {role} is not text but {value!r:.60}. Make it text, or map another column.")
-    try:
-        return str(value).encode().decode()
-    except UnicodeError as error:
-        near = str(value)[max(error.start - 20, 0) : error.start + 20]  # type: ignore[attr-defined]
-        raise RowError(
-            f"the {role} has a broken character, in {near!a}. Save the file as UTF-8, or set encoding."
-        ) from None
+def _account_for_unused(example: Example, values: Mapping[str, Any], layout: Layout) -> None:
+    texts = [example.text] if example.text is not None else list(map(text_of, example.turns))
+    for name, advice in layout.unused.items():
+        if cells.is_empty(value := values[name]):
+            continue
+        # A column may repeat a turn, as `prompt` often does beside `messages`.
+        if isinstance(value, str) and any(value.strip() == text.strip() for text in texts):
+            continue
+        if advice is not None:
+            raise RowError(f"the column {name!r:.40} changes what the row means, but has no place in it. {advice}.")
+        example.left_out.add(f"the column {name!r:.40}")
 
 
 def _needed(values: Mapping[str, Any], role: str) -> str:
-    if not (text := _text(values[role], role)).strip():
+    if not (text := cells.text(values[role], role)).strip():
         raise EmptyRow(f"the {role} is empty")
     return text
 
 
-def _listed(value: Any) -> list[Any]:
-    """The value as a list. A string may be a list in JSON, as in a cell of a CSV file."""
-    if isinstance(value, str) and re.match(r'\s*\[\s*[\]{"]', value):
-        check_size(value := parsed(value))
-    if value is None or (isinstance(value, str) and not value.strip()):
-        return []
-    return list(value) if isinstance(value, list) else [value]
+def _context(column: str, value: Any, answer: Any) -> str:
+    """A column's text in the prompt. Choices are put on a line each, under their own labels or under letters."""
+    if plain_name(column) not in ("choices", "options") or cells.is_empty(value):
+        is_texts = isinstance(value, list) and all(isinstance(each, str) for each in value)
+        return (
+            "\n\n".join(cells.text(each, column) for each in value) if is_texts else cells.text_or_json(value, column)
+        )
+    choices = cells.listed(value)
+    if len(choices) == 1 and not isinstance(choices[0], dict):
+        return cells.text(choices[0], column)
+    labels = [string.ascii_uppercase[index] if index < 26 else str(index + 1) for index in range(len(choices))]
+    if len(choices) == 1:
+        (named,) = choices
+        labels, choices = (
+            (named["label"], named["text"]) if named.keys() == {"label", "text"} else (named, named.values())
+        )
+    lines = {cells.text(label, column): cells.text(text, column) for label, text in zip(labels, choices, strict=False)}
+    if str(answer).strip().isdigit() and str(answer).strip() not in (*lines, *lines.values()):
+        raise RowError(
+            f"the answer {answer!r:.20} is a position among the {column}, which may count from 0 or from 1. "
+            "Give its letter or its text."
+        )
+    return "\n".join(f"{label}. {text}" for label, text in lines.items())
 
 
-def _plain(value: Any) -> Any:
-    """Clean a value for a chat template: parse its numbers, and drop the nulls with which Arrow fills objects."""
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, Number):
-        return int(value) if value.lstrip("-").isdigit() and len(value) < 100 else float(value)
-    return _text(value, "text") if isinstance(value, str) else value
+def _answer(value: Any, column: str, reader: TurnReader, example: Example) -> list[Turn]:
+    if (turns := turns_in(value)) is not None:
+        return reader.read(turns)
+    if plain_name(column) == "answers" and isinstance(value, (dict, list)):  # SQuAD lists those that are accepted.
+        accepted = cells.listed(value.get("text", value) if isinstance(value, dict) else value)
+        if any(each != accepted[0] for each in accepted):
+            example.left_out.add("all answers but the first")
+        value = accepted[0] if accepted else None
+    if cells.is_empty(value) and value != {}:
+        raise EmptyRow("the completion is empty")
+    return [text_turn("assistant", cells.text_or_json(value, "completion"))]
 
 
-def text_turn(role: str, text: str) -> Turn:
-    return {"role": role, "content": [{"type": "text", "text": text}]}
+def _with_answer(asked: list[Turn], answer: list[Turn]) -> list[Turn]:
+    """An answer that is a whole chat has its prompt already, as in many sets of preferences."""
+    prompt = [(turn["role"], text_of(turn)) for turn in asked]
+    repeats = [(turn["role"], text_of(turn)) for turn in answer[: len(asked)]] == prompt
+    return [*as_context(asked), *answer[len(asked) if repeats else 0 :]]
 
 
-def _pair(values: Mapping[str, Any], has_images: bool) -> list[Turn]:
-    if isinstance(values["prompt"], list):
-        asked = _turns(values["prompt"])
-    else:
-        texts = (_text(values.get(role), role) for role in ("prompt", "context"))
-        if not (prompt := "\n\n".join(text for text in texts if text.strip())) and not has_images:
-            raise EmptyRow("the prompt is empty")
-        asked = [text_turn("user", prompt)]
-    if isinstance(values["completion"], list):
-        return asked + _turns(values["completion"])
-    return [*asked, text_turn("assistant", _needed(values, "completion"))]
+def _with_history(turns: list[Turn], history: Any, reader: TurnReader) -> list[Turn]:
+    """The earlier turns come after the system's. They may be turns, or pairs of a question and its answer."""
+    given = []
+    for each in cells.listed(history):
+        is_pair = isinstance(each, (list, tuple)) and len(each) == 2
+        given += (
+            [{"role": "user", "content": each[0]}, {"role": "assistant", "content": each[1]}] if is_pair else [each]
+        )
+    if not all(isinstance(each, dict) for each in given):
+        raise RowError("the history must be a list of turns, or of pairs. Change it, or give --ignore history.")
+    first = int(bool(turns) and turns[0]["role"] == "system")
+    return [*turns[:first], *as_context(reader.read(given)), *turns[first:]] if given else turns
 
 
-def _turns(value: Any) -> list[Turn]:
-    if len(given := _listed(value)) > MOST_TURNS:
-        raise RowError(f"the chat has more than the limit of {MOST_TURNS} turns. Split it into several.")
-    turns = []
-    for number, each in enumerate(given, 1):
-        if not isinstance(each, dict):
-            raise RowError(f'turn {number} must be like {{"role": "user", "content": "..."}}, not {each!r:.60}.')
-        turn = {plain_name(key): item for key, item in each.items() if item is not None}
-        speaker, content = turn.pop("role", turn.pop("from", None)), turn.pop("content", turn.pop("value", None))
-        if (role := _ROLE_OF.get(plain_name(str(speaker)))) is None:
-            raise RowError(f"turn {number} has the role {speaker!r:.40}. Use one of {', '.join(_SPEAKERS)}.")
-        if content is None and role != "assistant":
-            raise RowError(f"turn {number} has no content. Add it, or remove the turn.")
-        parts = [_part(part) for part in (content if isinstance(content, list) else [content])]
-        turns.append({"role": role, "content": parts, **_with_arguments(_plain(turn))})
-    return turns
-
-
-def _with_arguments(turn: Turn) -> Turn:
-    """Parse tool calls' arguments. OpenAI's format has them as JSON in a string, which a template would quote."""
-    turn["tool_calls"] = _plain(_listed(turn.get("tool_calls")))
-    for call in turn["tool_calls"]:
-        if not isinstance(function := call.get("function", call) if isinstance(call, dict) else None, dict):
-            raise RowError(f"a tool call must be an object with a function's name and arguments, not {call!r:.60}.")
-        if isinstance(function.get("arguments"), str):
-            check_size(arguments := parsed(function["arguments"].strip() or "{}"))
-            function["arguments"] = _plain(arguments)
-    return {key: value for key, value in turn.items() if value != []}
-
-
-def _part(part: Any) -> dict[str, Any]:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind in ("image", "image_url"):
-        return {
-            "type": "image",
-            "source": next(filter(None, map(part.get, ("image", "path", "url", "image_url"))), None),
-        }
-    return {"type": "text", "text": _text(part.get("text") if kind == "text" else part, "content")}
+def _keywords(value: Any) -> Mapping[str, Any]:
+    if cells.is_empty(value):
+        return {}
+    keywords = cells.literal(value) if isinstance(value, str) else value
+    if not isinstance(keywords, dict):
+        raise RowError(f"chat_template_kwargs must be an object, not {value!r:.60}.")
+    return dict(cells.for_template(keywords))
 
 
 def _has_content(turn: Turn) -> bool:
-    return bool(turn.get("tool_calls")) or any(part.get("text", "").strip() for part in turn["content"])
+    return bool(turn.get("tool_calls")) or any(part.get("text", "image").strip() for part in turn["content"])
 
 
 def _place(turns: list[Turn], images: list[Any]) -> list[Any]:

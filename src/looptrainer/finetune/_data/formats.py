@@ -1,92 +1,217 @@
-"""Tell a table's format from the names of its columns."""
+"""Tell a table's format from the names of its columns, and which role each column has in it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any
+import string
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from looptrainer._utils.errors import nearest
-from looptrainer.finetune._data.records import RowError, plain_name
+from looptrainer.finetune._config import FinetuneConfig
+from looptrainer.finetune._data.records import MOST_COLUMNS, TOO_WIDE, RowError, plain_name
 
 Names = Mapping[str, tuple[str, ...]]
-_ANSWERS = ("completion", "response", "output", "answer")
+REASONING = (
+    "reasoning",
+    "reasoning_content",
+    "thinking",
+    "thought",
+    "thoughts",
+    "think",
+    "rationale",
+    "cot",
+    "chain_of_thought",
+    "complex_cot",
+)
+_PROMPTS = ("prompt", "instruction", "question", "query", "questions", "problem")
+_CONTEXTS = ("input", "context", "passage", "choices", "options")
+_ANSWERS = ("completion", "response", "output", "answer", "answers", "solution")
+_LABELS = ("label_text", "label")
 _IMAGE: Names = {"image": ("image", "images", "image_path")}
-_CHAT: Names = {"system": ("system", "system_prompt"), "tools": ("tools",), **_IMAGE}
-_PAIR: Names = {"context": ("input", "context"), **_CHAT}
+_CHAT: Names = {
+    "system": ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction"),
+    "tools": ("tools", "functions"),
+    "history": ("history", "chat_history"),
+    "reasoning": REASONING,
+    "verdict": ("kto_tag", "label", "is_correct", "desirable"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    **_IMAGE,
+}
+_PAIR: Names = {"context": _CONTEXTS, **_CHAT}
 # In order of preference: for each role that a format needs, and each that it may have, the columns' names.
 _FORMATS: dict[str, tuple[Names, Names]] = {
-    "chat": ({"messages": ("messages", "conversation")}, _CHAT),
-    "ShareGPT": ({"messages": ("conversations",)}, _CHAT),
+    "chat": ({"messages": ("messages", "conversation", "contents")}, {**_CHAT, "completion": ()}),
+    "ShareGPT": ({"messages": ("conversations",)}, {**_CHAT, "completion": ()}),
     "prompt/completion": ({"prompt": ("prompt",), "completion": _ANSWERS}, _PAIR),
     "Alpaca": ({"prompt": ("instruction",), "completion": ("output", *_ANSWERS)}, _PAIR),
-    "question/answer": ({"prompt": ("question", "query"), "completion": ("answer", *_ANSWERS)}, _PAIR),
+    "question/answer": ({"prompt": _PROMPTS[2:], "completion": ("answer", *_ANSWERS)}, _PAIR),
     "input/output": ({"prompt": ("input",), "completion": ("output", *_ANSWERS)}, _PAIR),
     "image + text": ({**_IMAGE, "text": ("text", "caption")}, {}),
+    "text + label": ({"prompt": ("text", "content", "sentence"), "completion": _LABELS}, _PAIR),
     "text": ({"text": ("text", "content")}, {}),
+}
+_PREFERENCES = ("chosen", "rejected", "chosen_response", "rejected_response", "response_chosen", "response_rejected")
+_JUDGEMENTS = ("labels", "verdict", "correct", "accepted", "thumbs_up", "score", "rating", "reward", "weight", "train")
+# A column with one of these names changes what a row means, so it is never left out unasked. Each is with its role.
+_MEANINGFUL = {
+    **{name: role for role, names in _PAIR.items() for name in names if role != "chat_template_kwargs"},
+    **dict.fromkeys(("messages", "conversation", "conversations"), "messages"),
+    **dict.fromkeys((*_ANSWERS, *_PREFERENCES, "target", "summary", "sentiment", "intent", "class"), "completion"),
+    **dict.fromkeys((*_PROMPTS, "documents", "contexts", "passages", "schema"), "context"),
+    **dict.fromkeys(_JUDGEMENTS, "verdict"),
+    "explanation": "reasoning",
 }
 
 
-@dataclass(frozen=True)
+class Layout(NamedTuple):
+    """What the columns of one row are for.
+
+    Attributes:
+        roles: The column for each role but the context.
+        contexts: The columns that are appended to the prompt, in order.
+        unused: All others, each with what to do about it if it changes the row's meaning.
+    """
+
+    roles: dict[str, str]
+    contexts: list[str]
+    unused: dict[str, str | None]
+
+
+@dataclass
 class Format:
     """A data format, such as Alpaca, as it was found in one table.
 
     Attributes:
         needed: The column of each role that every row must have.
         optional: The column names that each other role may have.
+        in_template: The columns that `prompt_template` names.
+        dismissed: Those that the user has ignored, or has put another column in place of.
     """
 
     name: str
     needed: Mapping[str, str]
     optional: Names
+    in_template: Sequence[str]
+    dismissed: frozenset[str]
+    _layouts: dict[tuple[str, ...], Layout] = field(default_factory=dict)
 
-    def columns(self, names: Iterable[str]) -> dict[str, str]:
-        """For each role that these columns fill, the column."""
-        by_plain = {plain_name(name): name for name in names}
-        found = {role: by_plain[name] for role, name in self.needed.items() if name in by_plain}
+    def layout(self, names: Iterable[str]) -> Layout:
+        if (names := tuple(names)) not in self._layouts:
+            self._layouts[names] = self._lay_out(names)
+        return self._layouts[names]
+
+    def _lay_out(self, names: Sequence[str]) -> Layout:
+        if len(names) > MOST_COLUMNS:
+            raise RowError(TOO_WIDE)
+        free = {plain_name(name): name for name in names}
+        for name in (*self.needed.values(), *self.in_template):
+            if name not in free:
+                raise RowError(f"this row has no {name!r}, unlike the first. Add it, or keep a file to one format.")
+        roles = {role: free[name] for role, name in self.needed.items()}
+        taken = {*self.needed.values(), *self.in_template}
+        contexts = [name for name in self.optional.get("context", ()) if name in free and name not in taken]
+        taken.update(contexts)
         for role, known in self.optional.items():
-            if name := next((each for each in known if each in by_plain and each not in self.needed.values()), None):
-                found[role] = by_plain[name]
-        return found
+            if role != "context" and (name := next((x for x in known if x in free and x not in taken), "")):
+                roles[role] = free[name]
+                taken.add(name)
+        unused = {name: self._advice(name) for name in names if plain_name(name) not in taken}
+        return Layout(roles, [free[name] for name in contexts], unused)
 
-    def by_role(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        columns = self.columns(values)
-        if missing := [name for role, name in self.needed.items() if role not in columns]:
-            raise RowError(f"this row has no {missing[0]!r}, unlike the first. Add it, or keep a file to one format.")
-        return {role: values[name] for role, name in columns.items()}
+    def _advice(self, column: str) -> str | None:
+        name = plain_name(column)
+        if name in self.dismissed or name not in _MEANINGFUL:
+            return None
+        if name in _PREFERENCES:
+            return "A job doesn't train on preferences. To learn the better answers, give --columns completion=chosen"
+        role = _MEANINGFUL[name]
+        if role == "context" and "messages" in self.needed:
+            return f"Put it into the turns, or leave it out with --ignore {name}"
+        prompt = f"prompt={self.needed['text']} " if "text" in self.needed and role == "completion" else ""
+        return f"Use it with --columns {prompt}{role}={name}, or leave it out with --ignore {name}"
 
 
-def _matching(names: Iterable[str], mapping: Mapping[str, str]) -> Format | None:
-    """The first format that these columns fit, if any. A role that `mapping` gives an empty name is not used."""
-    present = set(map(plain_name, names))
+def template_columns(template: str | None) -> list[str]:
+    return [plain_name(name) for _, name, _, _ in string.Formatter().parse(template or "") if name]
+
+
+def ignored_names(config: FinetuneConfig) -> frozenset[str]:
+    """A role's name stands for all the columns that could have it, and so does `--columns ROLE=`."""
+    roles = {role for role, name in (config.columns or {}).items() if not name}
+    given = {*map(plain_name, config.ignore), *roles}
+    usual = {name for role in given & _CHAT.keys() for name in _CHAT[role]}
+    return frozenset(given - roles | usual | (roles & _CHAT.keys()))
+
+
+def _matching(names: Iterable[str], config: FinetuneConfig) -> Format | None:
+    """The first format that these columns fit, if any."""
+    mapping, in_template = dict(config.columns or {}), template_columns(config.prompt_template)
     chosen = {role: (plain_name(name),) if name else () for role, name in mapping.items()}
-    taken = {name for names in chosen.values() for name in names}
+    taken = {*(name for names in chosen.values() for name in names), *ignored_names(config)}
+    present = set(map(plain_name, names))
     for title, (needs, may_have) in _FORMATS.items():
         if any(name and role not in needs and role not in may_have for role, name in mapping.items()):
             continue
-        free = {role: tuple(n for n in known if n not in taken) for role, known in {**needs, **may_have}.items()}
-        names_of = free | chosen
+        usual = {**may_have, **needs}
+        names_of = {role: tuple(n for n in known if n not in taken) for role, known in usual.items()} | chosen
+        # A second prompt joins the first, unless the user has chosen among them.
+        prompts = () if "prompt" in chosen else tuple(name for name in _PROMPTS if name not in taken)
+        contexts = chosen.get("context", tuple(name for name in _CONTEXTS if name not in taken))
+        names_of["context"] = (*prompts, *contexts)
+        if in_template and "prompt" not in needs:
+            continue
+        names_of |= {"prompt": tuple(in_template[:1]), "context": ()} if in_template else {}
         needed = {role: next((name for name in names_of[role] if name in present), "") for role in needs}
         if all(needed.values()):
-            return Format(title, needed, {role: names_of[role] for role in may_have})
+            optional = {role: names_of[role] for role in may_have}
+            return Format(title, needed, optional, in_template, _dismissed(config, needed))
     return None
 
 
-def known_columns(names: Iterable[str], mapping: Mapping[str, str]) -> int:
-    names = list(names)
-    return len(found.columns(names)) if (found := _matching(names, mapping)) else 0
+def _dismissed(config: FinetuneConfig, needed: Mapping[str, str]) -> frozenset[str]:
+    mapped = {role: plain_name(name) for role, name in (config.columns or {}).items()}
+    names = {*ignored_names(config), *(name for role in mapped for name in _PAIR.get(role, ()))}
+    if config.prompt_template or mapped.keys() & {"prompt", "text", "messages"}:
+        names.update(_PROMPTS, _CONTEXTS if "prompt" not in mapped else ())
+    if mapped.keys() & {"completion", "text"}:
+        names.update(_ANSWERS)
+    if not set(mapped.values()).isdisjoint(_PREFERENCES):
+        names.update(_PREFERENCES, ["messages"])
+    if needed.get("completion") == "label_text":
+        names.add("label")
+    return frozenset(names)
 
 
-def detect(names: Iterable[str], mapping: Mapping[str, str]) -> Format:
+def known_columns(names: Sequence[str], config: FinetuneConfig) -> int:
+    """How many of these columns a format would use, which tells a header from a title."""
+    if (found := _matching(names, config)) is None:
+        return 0
+    usable = {*found.needed.values(), *found.in_template, *(n for known in found.optional.values() for n in known)}
+    return len(usable.intersection(map(plain_name, names)))
+
+
+def detect(names: Iterable[str], config: FinetuneConfig) -> Format:
     names = list(names)
     plain, listed = list(map(plain_name, names)), ", ".join(f"{name!r:.40}" for name in names[:12]) or "none"
-    found = _matching(names, mapping)
-    for role, name in mapping.items():
+    wanted = [
+        *(config.columns or {}).items(),
+        *(("prompt_template", x) for x in template_columns(config.prompt_template)),
+    ]
+    for role, name in wanted:
         if name and plain_name(name) not in plain:
             raise RowError(f"there is no column {name!r} for {role}. The columns are {listed}.{nearest(name, names)}")
-    if found is None:
+    if (found := _matching(names, config)) is not None:
+        if found.needed.get("completion") == "label_text":  # Then `label` is its number, and no verdict.
+            found.optional = {**found.optional, "verdict": ()}
+        return found
+    if "chosen" in plain:
+        role = "completion" if not set(plain).isdisjoint(_PROMPTS) else "messages"
         raise RowError(
-            f"the columns ({listed}) are of no known format. Say which to use, as in "
-            "--columns prompt=NAME completion=NAME, text=NAME or messages=NAME."
+            f"the columns ({listed}) are of preference pairs, which a job doesn't train on. To learn the better "
+            f"answers, give --columns {role}=chosen."
         )
-    return found
+    raise RowError(
+        f"the columns ({listed}) are of no known format. Say which to use, as in "
+        "--columns prompt=NAME completion=NAME, text=NAME or messages=NAME."
+    )

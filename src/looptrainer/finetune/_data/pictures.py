@@ -16,6 +16,7 @@ from looptrainer.finetune._data.records import RowError
 
 # Formats that Pillow hands to other programs, such as EPS, are left out.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+_MOST_PIXELS = 50_000_000
 
 
 def stored(value: Any, folder: Path) -> dict[str, Any]:
@@ -26,7 +27,9 @@ def stored(value: Any, folder: Path) -> dict[str, Any]:
         image = decoded(picture)
     except FileNotFoundError:
         raise RowError(f"there is no picture {name}. A path is relative to the data file's folder.") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError:
+        raise RowError(f"{name} has more than the limit of {_MOST_PIXELS:,} pixels. Scale it down.") from None
+    except (OSError, ValueError, SyntaxError) as error:
         raise RowError(f"{name} can't be read as {', '.join(_FORMATS)} ({error}). Replace it.") from None
     return {**picture, "size": list(image.size), "sum": zlib.crc32(image.tobytes())}
 
@@ -52,10 +55,15 @@ def _located(value: Any, folder: Path) -> dict[str, Any]:
 
 def decoded(picture: Mapping[str, Any]) -> Image.Image:
     with Image.open(picture["path"] or io.BytesIO(picture["bytes"]), formats=_FORMATS) as image:
+        if image.width * image.height > _MOST_PIXELS:  # Only its header has been read so far.
+            raise Image.DecompressionBombError
         return _upright(image)
 
 
 def _upright(image: Image.Image) -> Image.Image:
     """The image as a viewer shows it: in RGB, rotated as its EXIF data says, and on a white background."""
-    turned = ImageOps.exif_transpose(image).convert("RGBA")
+    turned = ImageOps.exif_transpose(image)
+    if turned.mode == "RGB" and "transparency" not in turned.info:
+        return turned
+    turned = turned.convert("RGBA")
     return Image.alpha_composite(Image.new("RGBA", turned.size, "white"), turned).convert("RGB")

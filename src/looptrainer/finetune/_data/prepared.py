@@ -3,119 +3,186 @@
 from __future__ import annotations
 
 import datetime
+import hashlib
 import pkgutil
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from looptrainer._utils.errors import UsageError
 from looptrainer._utils.logging import OnceLogger
 from looptrainer._utils.models import tokenizer_of
 from looptrainer.finetune._base import PretrainedSource
-from looptrainer.finetune._config import FinetuneConfig
-from looptrainer.finetune._data import collators
-from looptrainer.finetune._data.sources import EVAL_SPLITS, Source, Table
-from looptrainer.finetune._data.split_reader import SplitReader, counted
+from looptrainer.finetune._config import FinetuneConfig, as_tuple, output_folder
+from looptrainer.finetune._data import collators, files, held_out
+from looptrainer.finetune._data.cache import ExampleCache
+from looptrainer.finetune._data.sources import Source, Table
+from looptrainer.finetune._data.split_reader import SplitReader
 from looptrainer.finetune._data.store import ExampleStore
+from looptrainer.finetune._data.summary import Summary, counted
 from looptrainer.finetune._data.template import Template
 from looptrainer.finetune._data.tokens import Encoder
 from looptrainer.finetune._progress import ProgressChannel
 
-_MIN_EVAL_ROWS, _MAX_EVAL_ROWS, _EVAL_SHARE, _MIN_ROWS_TO_HOLD_OUT = 16, 128, 0.05, 32
+HELD_OUT = "held out"
+_FEWEST_EVAL_ROWS = 16
+# The fields of the config that decide which examples a row becomes. The template's are a part of its text.
+READING = "columns", "ignore", "prompt_template", "system_prompt", "chat_template_kwargs", "encoding"
+_TOKENIZING = "completions_only", "packing", "processor_options"
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """What the examples depend on besides the config.
+
+    Attributes:
+        started: The day that a template writes.
+        holds_out_as_format_1: The run began with that format's choice of held-out rows.
+        first_rows: For a preview, how many rows of each table are read.
+    """
+
+    started: datetime.datetime
+    holds_out_as_format_1: bool = False
+    first_rows: int | None = None
 
 
 class PreparedData:
-    """The tokenized training and evaluation sets, whose files are in `scratch`.
+    """The tokenized training and evaluation sets. Files that are not cached are in `scratch`.
 
     Attributes:
-        reader: The reader of the training split. Its counts include the rows that were then held out.
+        summary: That of the training split. Its counts include the rows that were then held out.
         eval_origin: Where the evaluation rows came from, in words.
+        overlap: How many evaluation examples are among the training examples too.
     """
 
     def __init__(
         self,
         config: FinetuneConfig,
         base: PretrainedSource,
-        now: datetime.datetime,
+        circumstances: Circumstances,
         scratch: Path,
         channel: ProgressChannel,
         log_once: OnceLogger,
     ) -> None:
-        self._config, self._base, self._scratch, self._channel, self._log_once = (
-            config,
-            base,
-            scratch,
-            channel,
-            log_once,
-        )
+        self._config, self._base, self._circumstances = config, base, circumstances
+        self._channel, self._log_once = channel, log_once
         self._custom_collator = _resolved(config.data_collator)
-        source = Source(config.data, config.subset, config, channel, log_once)
-        split = config.split or (source.splits[0] if len(source.splits) == 1 else "train")
+        self._cache = ExampleCache(config.cache and circumstances.first_rows is None, scratch, channel, log_once)
+        others = [output_folder(config), *as_tuple(config.eval_data or ()), config.model]
+        source = self._source(config.data, config.subset, others)
+        split = self._training_split(source)
         tables, named = source.tables(split), self._named(source, split)
-        self.template = Template(base.processor, config, now)
-        self._encoder = Encoder(base.processor, base.is_vision_model, self.template, config, base.max_length)
-        self.reader = self._new_reader()
-        self.train = self.reader.store(tables, scratch / "all")
-        self.reader.report_dropped("training")
+        self.template = Template(base.processor, config, circumstances.started)
+        encoder = Encoder(base.processor, base.is_vision_model, self.template, config, base.max_length)
+        self._reader = SplitReader(encoder, config, channel, log_once)
+        self.train, self.summary = self._examples(tables)
+        self.summary.report("training", base.max_length, log_once)
         if self.template.origin == "fallback" and self.has_chats:
             log_once.warn("The model has no chat template, so turns are headed '### User:' and '### Assistant:'.")
+        if config.system_prompt and "text" in self.summary.formats:
+            log_once.warn("system_prompt is left out of plain texts, which have no turns.")
         self.eval: ExampleStore | None = None
-        self.eval_origin = "none"
-        if named:
-            self._evaluate_on(named, fewest=0)
-        elif config.evaluate:
-            others = (name for name in EVAL_SPLITS if name in source.splits and name not in split)
-            if not any(self._evaluate_on(source.tables(name), _MIN_EVAL_ROWS) for name in others):
-                self._hold_out()
+        self.eval_origin, self.overlap = "none", 0
+        self._choose_evaluation(source, split, named)
 
     @property
     def has_chats(self) -> bool:
-        return self.reader.formats != ["text"]
+        return self.summary.formats != ["text"]
 
-    def _new_reader(self) -> SplitReader:
-        return SplitReader(self._encoder, self._config, self._base.max_length, self._channel, self._log_once)
+    def _source(self, names: Any, subset: str | None, excluded: Sequence[Any]) -> Source:
+        paths = [Path(each).expanduser().resolve() for each in excluded]
+        return Source(names, subset, paths, self._config, self._channel, self._log_once)
+
+    def _training_split(self, source: Source) -> str:
+        if self._config.split or len(source.splits) > 1:
+            split = self._config.split or "train"
+        elif (split := source.splits[0]) != "train" and source.is_one_file:
+            self._log_once.warn(f"{source.name} is named as {split} data. It is trained on, as it is the only file.")
+        elif files.split_of(split) != "train":
+            raise UsageError(f"{source.name} has only {split} data. To train on that anyway, give --split {split}.")
+        if source.is_files and (aside := [name for name in source.splits if name not in split.split("+")]):
+            names = files.listing([table.name for name in aside for table in source.tables(name)])
+            everything = "+".join(source.splits)
+            self._log_once.warn(f"Not trained on, by their names: {names}. To change that, give --split {everything}.")
+        return split
+
+    # Reading
+
+    def _examples(self, tables: list[Table]) -> tuple[ExampleStore, Summary]:
+        def ingredients() -> list[Any]:
+            self._channel.publish(message=f"Reading {tables[0].name}")
+            return [self._how_rows_are_read, *((table.name, table.identity()) for table in tables)]
+
+        write = partial(self._reader.write, tables, first_rows=self._circumstances.first_rows)
+        return self._cache.get(ingredients, write)
+
+    @cached_property
+    def _how_rows_are_read(self) -> list[Any]:
+        config, processor, tokenizer = self._config, self._base.processor, tokenizer_of(self._base.processor)
+        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else repr((tokenizer, tokenizer.get_vocab()))
+        return [
+            {name: getattr(config, name) for name in (*READING, *_TOKENIZING)},
+            (self._base.max_length, bool(config.data_collator), self.template.origin, self.template.source),
+            (hashlib.sha256(rules.encode()).hexdigest(), tokenizer.special_tokens_map, tokenizer("a b").input_ids),
+            None if processor is tokenizer else (processor.to_dict(), processor.image_processor.to_dict()),
+        ]
+
+    # Evaluation
 
     def _named(self, source: Source, trained: str) -> list[Table]:
         config = self._config
         if config.eval_data is None:
-            if config.eval_split == trained:
-                raise UsageError(f"eval_split is {trained!r}, which is trained on. Name another split.")
+            if config.eval_split in trained.split("+"):
+                raise UsageError(f"eval_split is {config.eval_split!r}, which is trained on. Name another split.")
             return source.tables(config.eval_split) if config.eval_split else []
-        eval_source = Source(config.eval_data, None, config, self._channel, self._log_once)
-        fitting = [name for name in EVAL_SPLITS if name in eval_source.splits and not eval_source.is_files]
+        eval_source = self._source(config.eval_data, None, [output_folder(config), config.model])
+        fitting = [name for name in files.EVAL_SPLITS if name in eval_source.splits and not eval_source.is_files]
         splits = [config.eval_split] if config.eval_split else fitting[:1] or eval_source.splits
         return [table for name in splits for table in eval_source.tables(name)]
 
+    def _choose_evaluation(self, source: Source, trained: str, named: list[Table]) -> None:
+        if named:
+            self._evaluate_on(named, fewest=0)
+        elif self._config.evaluate:
+            others = (name for name in files.EVAL_SPLITS if name in source.splits and name not in trained)
+            if not any(self._evaluate_on(source.tables(name), _FEWEST_EVAL_ROWS) for name in others):
+                self._hold_out()
+        if self.eval is not None:
+            self.overlap = int(np.isin(self.eval.index["group"], self.train.index["group"]).sum())
+        if self.eval is not None and self.overlap:
+            self._log_once.warn(
+                f"The evaluation overlaps with the training data: {self.overlap:,} of its {counted(len(self.eval))} "
+                "are trained on too, so its loss will look better than it is."
+            )
+
     def _evaluate_on(self, tables: list[Table], fewest: int) -> bool:
-        reader, name = self._new_reader(), ", ".join(table.name for table in tables)
-        store = reader.store(tables, self._scratch / "eval")
-        if reader.read < fewest:
+        (store, summary), name = self._examples(tables), ", ".join(table.name for table in tables)
+        if max(summary.read, len(store)) < min(fewest, self._circumstances.first_rows or fewest):
             self._log_once.warn(f"{name} is not used: it has under {fewest} rows. Name it to evaluate on it anyway.")
             return False
-        reader.report_dropped("evaluation")
+        summary.report("evaluation", self._base.max_length, self._log_once)
         self.eval, self.eval_origin = store, name
         return True
 
     def _hold_out(self) -> None:
-        whole = self.train
-        if len(whole) < _MIN_ROWS_TO_HOLD_OUT:
+        whole, is_format_1 = self.train, self._circumstances.holds_out_as_format_1
+        if len(whole) < held_out.FEWEST_ROWS:
             self._log_once.warn(f"There is no evaluation, as {counted(len(whole))} are too few to hold some out.")
             return
-        count = min(max(round(_EVAL_SHARE * len(whole)), _MIN_EVAL_ROWS), _MAX_EVAL_ROWS)
-        chosen, held = set(random.Random(self._config.seed).sample(range(len(whole)), count)), []
+        train, held = (held_out.hold_out_as_format_1 if is_format_1 else held_out.hold_out)(whole, self._config.seed)
+        if not len(held):
+            self._log_once.warn("There is no evaluation, as too few rows differ from each other to hold some out.")
+            return
+        self.train, self.eval, self.eval_origin = train, held, HELD_OUT
+        copies = len(whole) - len(train) - len(held)
+        duplicates = f", and {counted(copies, 'duplicate')} of those left out" if copies else ""
+        self._log_once.info(f"{len(held):,} of {counted(len(whole))} are held out for evaluation{duplicates}.")
 
-        def rest() -> Iterator[dict[str, Any]]:
-            for index, row in enumerate(whole):
-                self._channel.check()
-                if index in chosen:
-                    held.append(row)
-                else:
-                    yield row
-
-        self.train = ExampleStore(self._scratch / "train", rest())
-        self.eval, self.eval_origin = ExampleStore(self._scratch / "eval", held), "held out"
-        whole.delete()
+    # For the trainer
 
     def datasets(self) -> tuple[Any, Any]:
         """The training and the evaluation dataset. The second is never packed, so its loss is the same either way."""

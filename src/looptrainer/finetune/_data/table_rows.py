@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import csv
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice
 from typing import NamedTuple, TextIO
 
-from looptrainer.finetune._data.records import MOST_CHARACTERS, TOO_LONG, RowError, plain_name
+from looptrainer.finetune._data.records import MOST_CHARACTERS, MOST_COLUMNS, TOO_LONG, TOO_WIDE, RowError, plain_name
 
-_SEPARATORS, _NO_SEPARATOR, _LINES_ABOVE = ",;\t|", "\x1f", 20
+_SEPARATORS, _NO_SEPARATOR, LINES_ABOVE = ",;\t|", "\x1f", 20
 _QUOTING = "Put a cell that has a separator, a line break or a quote in double quotes, and double the quotes in it."
 
 
@@ -42,6 +43,17 @@ def _candidates(lines: Sequence[str]) -> Iterator[_Header]:
                 widest = max(widest, _filled(cells))
 
 
+def column_names(header: Sequence[str]) -> list[str]:
+    """The header's cells up to its last name."""
+    names = list(header[: max(index for index, name in enumerate(header) if name.strip()) + 1])
+    if len(names) > MOST_COLUMNS:
+        raise RowError(TOO_WIDE)
+    ((commonest, times),) = Counter(filter(None, map(plain_name, names))).most_common(1) or [("", 1)]
+    if times > 1:
+        raise RowError(f"two columns are called {commonest!r:.60}. Rename one.")
+    return names
+
+
 class TableRows:
     """Iterates over the rows. `line` is where the last one began.
 
@@ -55,14 +67,12 @@ class TableRows:
         csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
 
     def __iter__(self) -> Iterator[dict[str, str]]:
-        top = list(islice(iter(lambda: self._file.readline(MOST_CHARACTERS + 1), ""), _LINES_ABOVE + 1))
+        top = list(islice(iter(lambda: self._file.readline(MOST_CHARACTERS + 1), ""), LINES_ABOVE + 1))
         if (header := self._header(top)) is None:
             return
-        first, names = top[header.above], header.cells[: max(i for i, n in enumerate(header.cells) if n.strip()) + 1]
+        first = top[header.above]
         self.line, self.skipped = header.above + 1, _filled(top[: header.above])
-        plain = [plain_name(name) for name in names]
-        if twice := next((name for name in plain if name and plain.count(name) > 1), None):
-            raise RowError(f"two columns are called {twice!r:.60}. Rename one.")
+        names = column_names(header.cells)
         # With one column a comma is just a comma. Spaces after a separator are dropped only if the header has them.
         separator = header.separator if len(header.cells) > 1 else _NO_SEPARATOR
         spaced = first.count(f"{separator} ") == first.count(separator) > 0
@@ -84,7 +94,7 @@ class TableRows:
 
     def _header(self, top: Sequence[str]) -> _Header | None:
         def rank(header: _Header) -> tuple[int, int, int]:
-            known = self._known(header.cells)
+            known = self._known(header.cells[:MOST_COLUMNS])
             return known, len(header.cells) if known else _filled(header.cells), -header.above
 
         if long := [index for index, line in enumerate(top) if len(line) > MOST_CHARACTERS]:
@@ -93,7 +103,9 @@ class TableRows:
         candidates = list(_candidates(top))
         # If none is known, the error should list the first line's names, not a row of data.
         first = min((header.above for header in candidates), default=0)
-        return max((h for h in candidates if h.above == first or self._known(h.cells)), key=rank, default=None)
+        return max(
+            (h for h in candidates if h.above == first or self._known(h.cells[:MOST_COLUMNS])), key=rank, default=None
+        )
 
     def _lines(self, first: Iterable[str]) -> Iterator[str]:
         for line in chain(first, iter(lambda: self._file.readline(MOST_CHARACTERS + 1), "")):

@@ -1,24 +1,24 @@
-"""Render a chat with the model's template, and find the assistant's turns in that text."""
+"""Choose the chat template, and render a chat with it."""
 
 from __future__ import annotations
 
 import datetime
+import inspect
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
-from itertools import compress, count
-from operator import ne
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from looptrainer._utils.errors import UsageError
+from looptrainer._utils.errors import UsageError, nearest
 from looptrainer._utils.models import tokenizer_of
 from looptrainer.finetune._config import FinetuneConfig
-from looptrainer.finetune._data.conversations import Turn, text_turn
 from looptrainer.finetune._data.records import RowError
+from looptrainer.finetune._data.turns import Turn, text_turn
 
-_MARK = "\U000f0a11"  # This is a private-use character, which real text doesn't have.
+MARK = "\U000f0a11"  # This is a private-use character, which real text doesn't have.
 _DATE = re.compile(r"""strftime_now\((["'])([^"']*)\1\)""")
 _CONTENT = (
     "{% if turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}"
@@ -31,19 +31,6 @@ _BUILT_IN = {
     + _CONTENT
     + "{{ '\\n\\n' }}{% endfor %}{{ '### Assistant:\\n' if add_generation_prompt else '' }}",
 }
-
-
-def common_prefix_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """The number of leading items that the two sequences share."""
-    return next(compress(count(), map(ne, first, second)), min(len(first), len(second)))
-
-
-class Answer(NamedTuple):
-    """An assistant's turn in the text, with the token that closes it."""
-
-    turn: int
-    start: int
-    end: int
 
 
 class Template:
@@ -76,76 +63,74 @@ class Template:
         self._dated = (
             _DATE.sub(lambda call: json.dumps(now.strftime(call[2])), template) if isinstance(template, str) else None
         )
+        self.source = str(self._dated or template)
+        self._keywords = dict(config.chat_template_kwargs or {})
+        self._reserved = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages"} - {
+            "documents"
+        }
+        if unknown := [name for name in self._keywords if not self.reads(name)]:
+            known = set(re.findall(r"\w+", self.source))
+            raise UsageError(
+                f"The chat template has no keyword {unknown[0]!r}.{nearest(unknown[0], known - self._reserved)}"
+            )
         added = sorted(filter(str.strip, self._tokenizer.get_added_vocab()), key=len, reverse=True)
-        self._closing = re.compile(rf"\s*({'|'.join(map(re.escape, [*added, self._tokenizer.eos_token]))})")
+        self.closing = re.compile(rf"\s*({'|'.join(map(re.escape, [*added, self._tokenizer.eos_token]))})")
+
+    @property
+    def eos_token(self) -> str:
+        return str(self._tokenizer.eos_token)
+
+    def reads(self, keyword: str) -> bool:
+        """Whether the template has this variable. An argument of `apply_chat_template` is none."""
+        return keyword not in self._reserved and re.search(rf"\b{re.escape(keyword)}\b", self.source) is not None
 
     def messages(self, turns: Sequence[Turn]) -> list[Turn]:
+        """The turns as this template takes them."""
+        turns = [self._with_reasoning(turn) if "reasoning_content" in turn else turn for turn in turns]
         if self._in_parts:
             return list(turns)
         return [{**turn, "content": "".join(part.get("text", "<image>") for part in turn["content"])} for turn in turns]
 
-    def _render(self, turns: Sequence[Turn], tools: Any, prompt: bool = False) -> str:
+    def _with_reasoning(self, turn: Turn) -> Turn:
+        turn = dict(turn)
+        reasoning = turn.pop("reasoning_content")
+        if self._reasoning_key is not None:
+            return {**turn, self._reasoning_key: reasoning}
+        thought = {"type": "text", "text": f"<think>\n{reasoning.strip()}\n</think>\n\n"}
+        return {**turn, "content": [thought, *turn["content"]]}
+
+    @cached_property
+    def _reasoning_key(self) -> str | None:
+        """The key under which the template takes a turn's reasoning, if it takes any."""
+        question, answer = self.messages([text_turn("user", "?"), text_turn("assistant", "!")])
+        for key in ("reasoning_content", "thinking", "reasoning", "thought"):
+            with suppress(RowError):
+                if MARK in self._apply([question, {**answer, key: MARK}], None, {}, prompt=False):
+                    return key
+        return None
+
+    def render(self, turns: Sequence[Turn], tools: Any, keywords: Mapping[str, Any], prompt: bool = False) -> str:
+        """A row's own `keywords` win over those of the job."""
+        return self._apply(self.messages(turns), tools, keywords, prompt)
+
+    def _apply(self, messages: list[Turn], tools: Any, keywords: Mapping[str, Any], prompt: bool) -> str:
         try:
             text: str = self._processor.apply_chat_template(
-                self.messages(turns),
+                messages,
                 tools=tools,
                 tokenize=False,
                 add_generation_prompt=prompt,
                 chat_template=self._dated,
+                **{**self._keywords, **keywords},
             )
         except Exception as error:  # A template raises whatever its author chose.
             raise RowError(f"the chat template refuses this row ({error}). Change the row, or chat_template.") from None
         return text
 
-    def _marked(self, turns: Sequence[Turn], index: int, tools: Any) -> str:
-        return self._render([*turns[:index], text_turn("assistant", _MARK), *turns[index + 1 :]], tools)
-
     @cached_property
     def closing_token(self) -> str | None:
         """The token with which the template ends the assistant's last turn, if it has one."""
-        text = self._marked([text_turn("user", "?")], 1, None)
-        if _MARK not in text:
+        text = self.render([text_turn("user", "?"), text_turn("assistant", MARK)], None, {})
+        if MARK not in text:
             raise RowError("the chat template leaves out the assistant's turn. Give another as chat_template.")
-        return found[1] if (found := self._closing.search(text, text.rfind(_MARK))) else None
-
-    def lay_out(self, turns: Sequence[Turn], tools: Any) -> tuple[str, Iterator[Answer]]:
-        """Return the rendered text and the answers in it. Without a closing token, the EOS token is appended."""
-        rendered = self._render(turns, tools)
-        text = rendered if self.closing_token else rendered.rstrip("\n") + self._tokenizer.eos_token
-        trained = (index for index, turn in enumerate(turns) if turn["role"] == "assistant" and turn.get("weight") != 0)
-        return text, (self._answer(turns, index, tools, rendered, text) for index in trained)
-
-    def _answer(self, turns: Sequence[Turn], index: int, tools: Any, rendered: str, text: str) -> Answer:
-        start, end = self._changed(turns, index, tools, rendered)
-        called = (str(call.get("function", call).get("name", "")) for call in turns[index].get("tool_calls", ()))
-        if start >= end or not all(name in rendered[start:end] for name in called):
-            raise RowError(
-                f"the chat template leaves out turn {index + 1} or its calls. Change the row, or chat_template."
-            )
-        # What the template puts between the prompt and the content, the model will have to write too.
-        if index and text.startswith(prompt := self._render(turns[:index], tools, prompt=True)):
-            start = min(start, len(prompt))
-        if index < len(turns) - 1:
-            # A template may write a tool's result inside the turn that called for it.
-            if turns[index + 1]["role"] == "tool" and text.startswith(upto := self._render(turns[: index + 1], tools)):
-                end = min(end, len(upto))
-            closing = self._closing.match(text, end)
-        else:
-            closing = self._closing.search(text, min(end, len(text) - 1)) if self.closing_token else None
-        if closing:
-            end = closing.end()
-        elif index == len(turns) - 1:
-            end = len(text)
-        return Answer(index, start, end)
-
-    def _changed(self, turns: Sequence[Turn], index: int, tools: Any, text: str) -> tuple[int, int]:
-        """Find a turn's start and end in `text`, as the part that changes when a marker replaces the turn.
-
-        That needs no knowledge of the template, and holds for one that writes earlier turns unlike the last.
-        """
-        try:
-            marked = self._marked(turns, index, tools)
-        except RowError:  # Some templates require a tool's result to follow a call.
-            before, after = self._render(turns[:index], tools, prompt=True), self._render(turns[: index + 1], tools)
-            return common_prefix_length(text, before), common_prefix_length(text, after)
-        return common_prefix_length(text, marked), len(text) - common_prefix_length(text[::-1], marked[::-1])
+        return found[1] if (found := self.closing.search(text, text.rfind(MARK))) else None
