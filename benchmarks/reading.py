@@ -40,7 +40,7 @@ def measure(path):
     channel = ProgressChannel(
         [lambda progress: progress.message.startswith("Reading") and began.append(time.perf_counter())]
     )
-    with previewed(FinetuneConfig(model=MODEL, data=path), channel):
+    with previewed(FinetuneConfig(model=MODEL, data=path, cache=False), channel):
         return {"seconds": time.perf_counter() - began[0], "peak GB": peak_memory()}
 
 

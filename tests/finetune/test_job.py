@@ -110,9 +110,9 @@ def test_a_killed_job_resumes_exactly(model):
 
     finished(config(model, output_dir="whole", **NOISY))
     assert forked(finished, config(model, save_steps=3, **NOISY), kill) == -signal.SIGKILL
-    assert {"Resuming from step 3", "Resuming from step 4"} & set(
+    assert {"Resuming from step 3", "Resuming from step 4"} & {
         each.message for each in finished(config(model, **NOISY))
-    )
+    }
     assert same_weights("out", "whole")
     assert metrics("out") == metrics("whole")
 

@@ -134,8 +134,8 @@ def test_4_bits_learn_resume_exactly_and_merge(model):
     finished(config(model, load_in_4bit=True, output_dir="parted"))
     assert same_weights("out", "parted")
     finished(config(model, load_in_4bit=True, output_dir="parted", merge=True))
-    assert "quantization_config" not in json.loads(Path("parted/config.json").read_text())
-    assert distance(loaded("parted"), peft.PeftModel.from_pretrained(in_4_bits(model), "out").train()) < 1e-4
+    assert "quantization_config" not in json.loads(Path("parted/merged/config.json").read_text())
+    assert distance(loaded("parted/merged"), peft.PeftModel.from_pretrained(in_4_bits(model), "out").train()) < 1e-4
 
 
 def test_loftq_makes_up_for_the_rounding(model):

@@ -19,13 +19,25 @@ _PACKED = {b"PK\x03\x04": "a ZIP or Excel file", b"\x1f\x8b": "a gzip file", b"\
 # Any bytes can be read as Windows-1252. These are what another alphabet, or a row in UTF-8, looks like then.
 _NOT_WESTERN = re.compile(
     rb"[\xc0-\xff]{4}|[\xc2-\xc5][\x80-\xbf]|[\xe2\xf0][\x80-\xbf]{2}|([\xc2-\xf4][\x80-\xbf]{1,3}){2}"
-    rb"|(?<![\w\x80-\xff])[\xc0-\xff]{2,3}(?![\w\x80-\xff])|[a-z][\xf0\xfe\xa3\xb9\xb3\xbf][a-z]"
+    rb"|(?<![\w\x80-\xff])[\xc0-\xff]{2,3}(?![\w\x80-\xff])|[a-z][\xf0\xfe\xb9\xb3\xbf][a-z]|\xa3[a-z]{2}"
 )
-_ONE_BYTE = [*(f"cp125{digit}" for digit in range(9)), "iso8859-2", "iso8859-5", "koi8-r", "cp437", "mac-roman"]
-_LEGACY = [*_ONE_BYTE, "cp932", "gb18030", "big5", "cp949", "cp874"]
-# These are the same in the Windows encodings of Western and Central Europe, and need no guess. The last are
-# single quotes, dashes and the no-break space.
-_UNAMBIGUOUS = bytes(range(128)) + "äöüßÄÖÜéÉç€“”…°§©®".encode("cp1252") + b"\x91\x92\x96\x97\xa0"
+# Text in these has mostly plain letters too. Text in other alphabets has runs of high bytes, which the pattern finds.
+_LOOK_ALIKES = [
+    "cp1252",
+    "iso8859-1",
+    "cp1250",
+    "cp1254",
+    "cp1257",
+    "iso8859-2",
+    "cp437",
+    "mac-roman",
+    "cp932",
+    "big5",
+    "gb18030",
+]
+# A text in those has more letters than these, so a file that has no others needs no guess. The last are single
+# quotes, dashes and the no-break space.
+_WESTERN = bytes(range(128)) + "äöüßÄÖÜéÉèàçÇï€£²½“”«»…°§©®".encode("cp1252") + b"\x91\x92\x96\x97\xa0"
 _SAMPLE_BYTES = 200_000
 
 
@@ -58,21 +70,19 @@ def _require_western(path: Path) -> None:
     for line in _lines(path):
         if _NOT_WESTERN.search(line):
             raise _not_western(path, number, line)
-        if len(sample) < _SAMPLE_BYTES and line.translate(None, _UNAMBIGUOUS):
+        if len(sample) < _SAMPLE_BYTES and line.translate(None, _WESTERN):
             first, sample = first or number, sample + line
         number += line.endswith(b"\n")
-    if sample.decode(_legacy_encoding(sample), "replace") != sample.decode("cp1252", "backslashreplace"):
+    found = sample and chardet.detect(sample, include_encodings=_LOOK_ALIKES, compat_names=False)["encoding"]
+    if found and sample.decode(found, "replace") != sample.decode("cp1252", "backslashreplace"):
         raise _not_western(path, first, sample)
 
 
-def _legacy_encoding(sample: bytes) -> str:
-    return (sample and chardet.detect(sample, include_encodings=_LEGACY, compat_names=False)["encoding"]) or "cp1252"
-
-
 def _not_western(path: Path, line: int, sample: bytes) -> UsageError:
+    guess = chardet.detect(sample, compat_names=False)["encoding"]
     return UsageError(
         f"{path}, line {line}: this has a broken character, as the file is neither all UTF-8 nor surely Windows-1252. "
-        f"Save it as UTF-8, or name its encoding, which may be {_legacy_encoding(sample)}."
+        f"Save it as UTF-8, or name its encoding, which may be {guess}."
     )
 
 

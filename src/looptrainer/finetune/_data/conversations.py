@@ -47,11 +47,17 @@ class ExampleBuilder:
         values = {role: record.values[name] for role, name in layout.roles.items()}
         if "verdict" in values:
             self._require_good(layout.roles["verdict"], values["verdict"])
-        if "text" in values and "image" not in values:
-            example.text = _needed(values, "text")
-        else:
-            self._fill_chat(example, values, record, layout)
-        _account_for_unused(example, record.values, layout)
+        try:
+            if "text" in values and "image" not in values:
+                example.text = _needed(values, "text")
+            else:
+                self._fill_chat(example, values, record, layout)
+        except EmptyRow:
+            # The answer may be in a column that has no place yet.
+            answers = {name: advice for name, advice in layout.unused.items() if advice and "completion=" in advice}
+            _account_for_unused(example, record.values, answers)
+            raise
+        _account_for_unused(example, record.values, layout.unused)
         return example
 
     def _require_good(self, column: str, verdict: Any) -> None:
@@ -132,9 +138,9 @@ class ExampleBuilder:
         return turns if own.strip() in first else [text_turn("system", f"{own}\n\n{first}"), *turns[1:]]
 
 
-def _account_for_unused(example: Example, values: Mapping[str, Any], layout: Layout) -> None:
+def _account_for_unused(example: Example, values: Mapping[str, Any], unused: Mapping[str, str | None]) -> None:
     texts = [example.text] if example.text is not None else list(map(text_of, example.turns))
-    for name, advice in layout.unused.items():
+    for name, advice in unused.items():
         if cells.is_empty(value := values[name]):
             continue
         # A column may repeat a turn, as `prompt` often does beside `messages`.

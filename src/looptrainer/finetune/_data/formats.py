@@ -124,7 +124,8 @@ class Format:
         if name in self.dismissed or name not in _MEANINGFUL:
             return None
         if name in _PREFERENCES:
-            return "A job doesn't train on preferences. To learn the better answers, give --columns completion=chosen"
+            better = "give --columns completion=chosen" if "chosen" in name else f"give --ignore {name}"
+            return f"A job doesn't train on preferences. To learn the better answers only, {better}"
         role = _MEANINGFUL[name]
         if role == "context" and "messages" in self.needed:
             return f"Put it into the turns, or leave it out with --ignore {name}"
