@@ -261,8 +261,9 @@ def test_a_folder_has_one_job_at_a_time(model):
         finished(config(model))
 
 
-def test_a_stored_run_of_format_1_resumes():
-    shutil.copytree(Path(__file__).parents[1] / "formats" / "finetune-1", ".", dirs_exist_ok=True)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_run_resumes(version):
+    shutil.copytree(Path(__file__).parents[1] / "formats" / f"finetune-{version}", ".", dirs_exist_ok=True)
     seen = finished(FinetuneConfig(model="model", data="rows.jsonl", output_dir="out", max_steps=4, lora_rank=2))
     assert "Resuming from step 2" in [each.message for each in seen]
     assert [row["step"] for row in metrics("out")] == ["1", "2", "3", "4"]

@@ -16,10 +16,10 @@ from looptrainer._utils.logging import OnceLogger
 
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252"]
 _PACKED = {b"PK\x03\x04": "a ZIP or Excel file", b"\x1f\x8b": "a gzip file", b"\xd0\xcf\x11\xe0": "an Excel file"}
-# Any bytes can be read as Windows-1252. These are what another alphabet, or a row in UTF-8, looks like then.
+# Any bytes can be read as Windows-1252. A row in UTF-8, another alphabet, or Polish or Czech letters look so then.
 _NOT_WESTERN = re.compile(
     rb"[\xc0-\xff]{4}|[\xc2-\xc5][\x80-\xbf]|[\xe2\xf0][\x80-\xbf]{2}|([\xc2-\xf4][\x80-\xbf]{1,3}){2}"
-    rb"|(?<![\w\x80-\xff])[\xc0-\xff]{2,3}(?![\w\x80-\xff])|[a-z][\xf0\xfe\xb9\xb3\xbf][a-z]|\xa3[a-z]{2}"
+    rb"|(?<![\w\x80-\xff])[\xc0-\xff]{2,3}(?![\w\x80-\xff])|[a-z][\xf0\xfe\xb9\xb3\xbf][a-z]|\xa3[a-z]{2}|\xe8[aeiou]"
 )
 # Text in these has mostly plain letters too. Text in other alphabets has runs of high bytes, which the pattern finds.
 _LOOK_ALIKES = [
@@ -37,8 +37,8 @@ _LOOK_ALIKES = [
 ]
 # A text in those has more letters than these, so a file that has no others needs no guess. The last are single
 # quotes, dashes and the no-break space.
-_WESTERN = bytes(range(128)) + "äöüßÄÖÜéÉèàçÇï€£²½“”«»…°§©®".encode("cp1252") + b"\x91\x92\x96\x97\xa0"
-_SAMPLE_BYTES = 200_000
+_WESTERN = bytes(range(128)) + "äöüßÄÖÜéÉèàçÇï€£²½“”„«»…°§©®".encode("cp1252") + b"\x91\x92\x96\x97\xa0"
+_SAMPLE_BYTES = 100_000
 
 
 def _lines(path: Path) -> Iterator[bytes]:
@@ -70,10 +70,12 @@ def _require_western(path: Path) -> None:
     for line in _lines(path):
         if _NOT_WESTERN.search(line):
             raise _not_western(path, number, line)
-        if len(sample) < _SAMPLE_BYTES and line.translate(None, _WESTERN):
-            first, sample = first or number, sample + line
+        is_doubtful = bool(line.translate(None, _WESTERN))
+        first = first or (number if is_doubtful else 0)
+        if not line.isascii() and len(sample) < _SAMPLE_BYTES * (1 + is_doubtful):
+            sample += line
         number += line.endswith(b"\n")
-    found = sample and chardet.detect(sample, include_encodings=_LOOK_ALIKES, compat_names=False)["encoding"]
+    found = first and chardet.detect(sample, include_encodings=_LOOK_ALIKES, compat_names=False)["encoding"]
     if found and sample.decode(found, "replace") != sample.decode("cp1252", "backslashreplace"):
         raise _not_western(path, first, sample)
 
