@@ -150,7 +150,7 @@ class LossWeights:
             trainers_weight = compat.trainers_weight(trainer, count, length, self._accelerate_divisor)
         if trainers_weight not in (None, 1) and term is declarations.SCALED and not trainer.loop_options.unpad:
             self._log_once.corrected(_WRONG_WEIGHT)
-        share_factor = compat.share_factor(trainer, count) if self._has_replicas else 1
+        share_factor = compat.share_factor(trainer, count) if self._ranks.count > 1 else 1
         return Pass(window, totals, term, inner, is_users, remembered is not None, share_factor, trainers_weight)
 
     def settle(self, done: Pass) -> Outcome | None:
@@ -188,6 +188,9 @@ class LossWeights:
         trainer, current, length = self._trainer, self.current, len(batch.window.batches)
         assert current is not None, "a pass has begun"
         count = batch.window.num_items
+        is_split = trainer.args.n_gpu > 1 and count is not None and current.inner is None
+        if is_split:
+            count = compat.count_over_all_gpus(trainer, batch.window)
         if count is not None and self._reduction not in (None, "sum"):  # Given its own count, the loss is a mean.
             count = torch.as_tensor(count_labels(batch.source, self._shifts), device=trainer.args.device).clamp(min=1)
         trainer.current_gradient_accumulation_steps = length
@@ -196,6 +199,7 @@ class LossWeights:
         try:
             with (
                 nullcontext() if current.inner else compat.shown_as_whole_window(trainer, length, trace is not None),
+                compat.count_shared_by_gpus(trainer, self._run.model) if is_split else nullcontext(),
                 compat.backward_replaced(trainer.accelerator, self._accelerator_backward),
                 self._hooks.in_step(HookContext(trains, self._keep_metric, current.inner, length))
                 if current.is_users
