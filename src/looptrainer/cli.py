@@ -6,6 +6,7 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 
 from looptrainer import __version__, launch
 from looptrainer._utils.errors import exit_status, require_extra
@@ -48,10 +49,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _finetune(options: argparse.Namespace) -> int:
     def work() -> int:
         config = config_from(options)
-        require_extra("finetune")
-        from looptrainer.finetune._command import finetune
+        json_file = sys.stdout if options.json else None
+        # Libraries print when they are imported and while they train, which would spoil the JSON.
+        with redirect_stdout(sys.stderr if options.json else sys.stdout):
+            require_extra("finetune")
+            from looptrainer.finetune._command import finetune
 
-        return finetune(config, options)
+            return finetune(config, options, json_file)
 
     return exit_status("looptrainer finetune", work)
 
@@ -63,6 +67,7 @@ def _run(options: argparse.Namespace) -> int:
 def _doctor(options: argparse.Namespace) -> int:
     from looptrainer import _doctor
 
-    report = _doctor.examine()
+    with redirect_stdout(sys.stderr):
+        report = _doctor.examine()
     print(json.dumps(report, indent=2) if options.json else _doctor.describe(report))
     return 0 if report["ok"] else 1

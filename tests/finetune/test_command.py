@@ -64,7 +64,7 @@ def test_ctrl_c_saves_and_the_same_command_resumes(model):
 def test_under_a_launcher(model, launcher):
     result = launch(launcher, "-m", "looptrainer", "finetune", model, jsonl(sums(41)), *OPTIONS, "--json")
     assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout.splitlines()[-1])["step"] == 9  # There are 36 rows, four at a time.
+    assert json.loads(result.stdout)["step"] == 9  # There are 36 rows, four at a time.
     assert result.stderr.count("Trained for 9 steps") == 1
     assert Path("runs", f"{Path(model).name}-rows", "adapter_config.json").exists()
 

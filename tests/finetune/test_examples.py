@@ -90,7 +90,7 @@ def test_a_template_that_rewrites_earlier_turns(model):
     arguments = model, jsonl([{"messages": messages}]), "--chat-template", "t.jinja"
     trained = [example["trained"] for example in dry_run(*arguments)["examples"]]
     assert trained == [["<think>t</think>A1<|end|>"], ["<think>t</think>A2<|end|>"]]
-    assert only(dry_run(*arguments, "--ignore", "reasoning"))[1] == ["A1<|end|>", "<think>t</think>A2<|end|>"]
+    assert only(dry_run(*arguments, "--ignore", "reasoning"))[1] == ["A1<|end|>", "A2<|end|>"]
 
 
 def test_a_template_writes_the_date_on_which_the_run_began():
@@ -167,7 +167,7 @@ def test_a_long_chat_keeps_the_answers_that_fit(model, more):
 @pytest.mark.parametrize("name", ["rows.jsonl", "book.txt", "book.md"])
 def test_a_long_document_is_split_and_each_token_is_trained_once(model, name, monkeypatch):
     monkeypatch.setattr("looptrainer.finetune._data.sources._CHARACTERS_AT_ONCE", 10**6)
-    text = "".join(f"Line {number}\n" for number in range(100))
+    text = "\n".join(f"Line {number}" for number in range(100))
     Path(name).write_text(json.dumps({"text": text}) if name.endswith("jsonl") else text)
     report = dry_run(model, name, "--max-length", 64)
     assert "".join(example["trained"][0] for example in report["examples"]) == text[1:] + "<|eos|>"
@@ -177,7 +177,7 @@ def test_a_long_document_is_split_and_each_token_is_trained_once(model, name, mo
 def test_a_document_past_the_limit_of_a_row_ends_once(model, monkeypatch):
     monkeypatch.setattr("looptrainer.finetune._data.sources._CHARACTERS_AT_ONCE", 50)
     Path("book.txt").write_text(text := "".join(f"Line {number}\n" for number in range(40)))
-    assert "".join(texts(dry_run(model, "book.txt"), "train")) == text + "<|eos|>"
+    assert "".join(texts(dry_run(model, "book.txt"), "train")) == text.rstrip() + "<|eos|>"
 
 
 def test_a_text_that_has_its_end_token_gets_no_second(model):

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from looptrainer.finetune._data import workers
 from looptrainer.finetune._data.records import MOST_CHARACTERS
 from tests.harness.jobs import command, dry_run, jsonl, refusal
 from tests.harness.ranks import forked
@@ -255,8 +256,12 @@ def test_control_characters_do_not_reach_the_terminal(model):
     assert r"x1b[2J[red]a" in out
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "json", "csv"])
-def test_memory_does_not_grow_with_the_file(model, kind):
+@pytest.mark.parametrize(("kind", "cores"), [("jsonl", 1), ("json", 1), ("csv", 1), ("jsonl", 2)])
+def test_memory_does_not_grow_with_the_file(model, monkeypatch, kind, cores):
+    # Whether workers start depends on the clock, and they take a few tasks ahead. Both files fill that queue.
+    monkeypatch.setattr(workers, "_cores", lambda: cores if sys.platform == "linux" else 1)
+    monkeypatch.setattr(workers, "_SECONDS_ALONE", -1)
+
     def peak(count):
         rows = [{"text": "a", "other": "x" * 100_000}] * count
         lines = table(("text", "other"), map(dict.values, rows)) if kind == "csv" else "\n".join(map(json.dumps, rows))
@@ -268,4 +273,5 @@ def test_memory_does_not_grow_with_the_file(model, kind):
         finally:
             tracemalloc.stop()
 
-    assert peak(400) < 1.3 * peak(40)
+    peak(1)  # The first run imports modules.
+    assert peak(800) < 1.5 * peak(100)

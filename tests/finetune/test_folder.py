@@ -178,3 +178,47 @@ def test_a_run_of_format_1_on_wrong_rows_is_refused_with_the_reason():
         ValueError, match=r"0\.1\.0, which began it, trained on answers that are marked as bad.*--restart"
     ):
         finished(FinetuneConfig(model="model", data=jsonl(rows), output_dir="out", lora_rank=2))
+
+
+def test_a_model_without_checkpoints_is_set_aside_and_the_users_files_stay(model):
+    finished(config(model, max_steps=2))
+    shutil.copytree("out", "before")
+    for checkpoint in Path("out").glob("checkpoint-*"):
+        shutil.rmtree(checkpoint)
+    mine = [Path("out", name) for name in ("vocab.jsonl", "mine.jinja", "merged/notes.txt")]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    finished(config(model, max_steps=3, method="full"))
+    assert same_weights("out/earlier-1", "before")
+    assert not Path("out/adapter_config.json").exists()
+    assert [path.read_text() for path in mine] == ["mine"] * 3
+
+
+@pytest.mark.parametrize("base", ["out", "out/checkpoint-2"])
+def test_a_job_does_not_replace_its_own_base(model, base):
+    finished(config(model, max_steps=2, method="full"))
+    with pytest.raises(ValueError, match="where the job may replace it"):
+        finished(config(base, restart=True))
+    assert not Path("out/earlier-1").exists()
+
+
+def test_a_length_below_the_runs_step_is_refused(model):
+    finished(config(model, max_steps=6))
+    with pytest.raises(ValueError, match="is at step 6"):
+        finished(config(model, max_steps=2))
+
+
+def test_a_resume_without_a_length_remembers_early_stopping(model):
+    first = finished(overfitting(model, early_stopping=2))[-1]
+    assert finished(overfitting(model, max_steps=None, merge=True))[-1].step == first.step < 60
+
+
+@pytest.mark.parametrize("is_named_first", [False, True])
+def test_a_resume_keeps_its_training_rows_when_eval_data_comes_or_goes(model, is_named_first):
+    data, named = jsonl(sums(40)), {"eval_data": jsonl(noise(4), "other.jsonl")}
+    first, second = (named, {}) if is_named_first else ({}, named)
+    finished(config(model, data, max_steps=4, keep_best=False, output_dir="whole", **first))
+    finished(config(model, data, max_steps=4, keep_best=False, **first), stop_at(2))
+    finished(config(model, data, max_steps=4, keep_best=False, **second))
+    assert same_weights("out", "whole")

@@ -244,7 +244,8 @@ def test_another_run_is_not_resumed_or_overwritten(model):
         (config(model, lora_rank=4), r"has a run with lora_rank 16 \(now 4\)"),
         (config(model, jsonl(sums(41), "more.jsonl")), "has a run on other examples"),
         (config(jobs.save_language_model("other", initializer_range=0.2)), "has a run with model"),
-        (config(model, output_dir=model), "that is not from a job"),
+        (config(model, output_dir=model), "where the job may replace it"),
+        (config(model, output_dir="other"), "that is not from a job"),
         (config("out", output_dir="next"), "holds an adapter"),
     ]:
         with pytest.raises(ValueError, match=message):

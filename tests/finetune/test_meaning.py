@@ -61,6 +61,23 @@ HONOURED = {
         {"question": "Q", "choices": {"label": ["1", "2"], "text": ["x", "y"]}, "answer": "2"},
         ["user: Q\n\n1. x\n2. y", "*assistant: 2"],
     ),
+    "choices as NumPy prints them": (
+        {"question": "Q", "choices": "['x' 'y'\n 'z']", "answer": "A"},
+        ["user: Q\n\nA. x\nB. y\nC. z", PAIR[1]],
+    ),
+    "a context that is in a word": (
+        {"question": "Party", "context": "art", "answer": "A"},
+        ["user: Party\n\nart", PAIR[1]],
+    ),
+    "SQuAD in a cell": ({"question": "Q", "answers": "{'text': ['A'], 'answer_start': [0]}"}, PAIR),
+    "a system turn": (
+        {"systemInstruction": {"parts": [{"text": "S"}]}, "contents": [user(), assistant()]},
+        ["system: S", *PAIR],
+    ),
+    "system parts": (
+        {"system": [{"type": "text", "text": "S"}], "messages": [user(), assistant()]},
+        ["system: S", *PAIR],
+    ),
     "a text with a label": ({"text": "Q", "label": "A"}, PAIR),
     "a label by its name": ({"text": "Q", "label": 0, "label_text": "A"}, PAIR),
     "an object as the answer": ({"input": "Q", "output": {"é": [1, None]}}, [PAIR[0], '*assistant: {"é": [1, null]}']),
@@ -235,3 +252,60 @@ def test_keywords_for_the_template(model):
     assert read(model, CHAT, *thinking, "--chat-template-kwargs", "loud=true") == loud
     assert read(model, {**CHAT, "chat_template_kwargs": {"loud": True, "chat_template": "x"}}, *thinking) == loud
     assert refusal(model, jsonl([CHAT]), *thinking, "--chat-template-kwargs", "lod=1").endswith("Did you mean 'loud'?")
+
+
+TURNS = [user(), assistant("bad"), user("No"), assistant()]
+SYSTEM = {"role": "system", "content": "S"}
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"prompt": "Q", "chosen": [SYSTEM, user(), assistant()]}, ["system: S", *PAIR]),
+        ({"prompt": [SYSTEM, user()], "chosen": [user(), assistant()]}, ["system: S", *PAIR]),
+        ({"prompt": "No", "chosen": TURNS}, CORRECTED),
+        ({"prompt": TURNS[:3], "chosen": TURNS[2:]}, CORRECTED),
+        ({"prompt": "Q", "chosen": [user(), assistant()], "messages": [user(), assistant()]}, PAIR),
+    ],
+)
+def test_a_chosen_chat_has_its_prompt_once(model, row, expected):
+    assert read(model, row, "--columns", "completion=chosen") == expected
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ([{"messages": [user(), assistant([{"type": "text", "text": "A", "train": False}])]}], "only whole turns"),
+        ([{"messages": [user(), assistant(channel="analysis"), assistant()]}], "by its channel"),
+        ([{"question": "1+1?", "choices": ["4", "2", "1"], "answer": 1}], "is a position"),
+        ([{"question": "Q", "A": "x", "B": "y", "answer": "B"}], "--prompt-template"),
+        ([{"question": "Q", "article": "x", "answer": "B"}], "context=article"),
+        ([{"question": "Q", "answer": "A", "is_safe": False}], "verdict=is_safe"),
+        ([{"question": "Q", "answer": "A", "Answer": "B"}], "has both"),
+        ([{"question": "Q", "answer": "A", "split": name} for name in ("train", "test")], "--ignore split"),
+        ([{"text": "Q", "label_text": "A", "is_correct": False}], "marks every answer"),
+    ],
+)
+def test_a_row_that_would_teach_the_wrong_thing_is_refused(model, rows, cause):
+    assert cause in refusal(model, jsonl(rows))
+
+
+def test_ignored_reasoning_is_left_out_of_the_text_too(model):
+    row = {"messages": [user(), assistant("<think>R</think>\nA")]}
+    assert read(model, row, "--ignore", "reasoning") == PAIR
+
+
+def test_with_prompts_the_answers_inside_a_prompt_are_trained(model):
+    data = jsonl([{"prompt": TURNS[:3], "completion": TURNS[3:]}])
+    (example,) = dry_run(model, data, "--no-completions-only")["examples"]
+    assert "bad" in "".join(example["trained"])
+
+
+def test_chats_that_differ_only_in_what_is_cut_off_are_duplicates(model):
+    rows = [
+        {"messages": [user(f"q{i}"), assistant(), user(f"z{k}"), assistant("b " * 99)]}
+        for i in range(40)
+        for k in range(5)
+    ]
+    found = dry_run(model, jsonl(rows), "--max-length", "60")
+    assert (found["rows"]["train"], found["rows"]["eval"]) == (175, 25)

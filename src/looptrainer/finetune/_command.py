@@ -8,11 +8,10 @@ import json
 import math
 import os
 import signal
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, TextIO
 
 import datasets
 import transformers
@@ -29,29 +28,29 @@ _SIGNALS = signal.SIGINT, signal.SIGTERM
 _DUPLICATE_SIGNAL_SECONDS = 0.5  # A second signal this soon is the process launcher's copy of the first.
 
 
-def finetune(config: FinetuneConfig, options: argparse.Namespace) -> int:
+def finetune(config: FinetuneConfig, options: argparse.Namespace, json_file: TextIO | None) -> int:
     """Run the command, and return its exit status."""
     first = os.environ.get("RANK", "0") == "0"
     display = TerminalDisplay(enabled=first)
     transformers.logging.disable_progress_bar()  # They would garble the job's own progress bar.
     datasets.disable_progress_bars()
     if options.dry_run:
-        return _dry_run(config, display, options.json, options.first_rows) if first else 0
-    return _train(config, display, options.json and first)
+        return _dry_run(config, display, json_file, options.first_rows) if first else 0
+    return _train(config, display, json_file if first else None)
 
 
-def _dry_run(config: FinetuneConfig, display: TerminalDisplay, as_json: bool, first_rows: int | None) -> int:
+def _dry_run(config: FinetuneConfig, display: TerminalDisplay, json_file: TextIO | None, first_rows: int | None) -> int:
     with ExitStack() as stack:
         with display.showing():
             preview = stack.enter_context(previewed(config, ProgressChannel([display.update]), first_rows))
-        if as_json:
-            preview.write_json(sys.stdout)
+        if json_file:
+            preview.write_json(json_file)
         else:
             preview.show(Console(highlight=False))
     return 0
 
 
-def _train(config: FinetuneConfig, display: TerminalDisplay, as_json: bool) -> int:
+def _train(config: FinetuneConfig, display: TerminalDisplay, json_file: TextIO | None) -> int:
     with display.showing(), FinetuneJob(config) as job, _stopping(job) as arrived:
         job.on_progress(display.update)
         job.start()
@@ -67,9 +66,10 @@ def _train(config: FinetuneConfig, display: TerminalDisplay, as_json: bool) -> i
                 if job.progress.state == "failed":  # The job itself failed with a TimeoutError.
                     job.wait()
     display.conclude(progress, config.restart)
-    if as_json:  # JSON has no NaN, so it becomes null.
+    if json_file:  # JSON has no NaN, so it becomes null.
         figures = dataclasses.asdict(progress).items()
-        print(json.dumps({key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in figures}))
+        finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in figures}
+        print(json.dumps(finite), file=json_file)
     leave_group()
     return 0 if progress.state == "completed" else 128 + (arrived[0][0] if arrived else signal.SIGINT)
 

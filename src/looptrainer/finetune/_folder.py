@@ -21,7 +21,7 @@ from looptrainer.finetune._base import PretrainedSource
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._data.prepared import READING, Circumstances, PreparedData
 from looptrainer.finetune._data.summary import counted
-from looptrainer.finetune._layout import ADAPTER, EARLIER, MERGED, OVERWRITTEN, RECORD, is_written_by_job
+from looptrainer.finetune._layout import ADAPTER, EARLIER, MERGED, OVERWRITTEN, RECORD, is_of_the_run
 
 FORMAT = 2
 _ANEW = "Or give --restart for a new run, which keeps this one in a subfolder."
@@ -29,7 +29,10 @@ _DATA_FIELDS = "data", "subset", "split", "eval_data", "eval_split", "chat_templ
 
 
 class OutputFolder:
-    """The folder and its `finetune.json`. Construction and the checks only read, and raise if the job can't use it.
+    """The folder and its `finetune.json`.
+
+    Construction and the checks raise if the job can't use it, and write nothing. Each check notes what it has
+    accepted, and `claim` then writes that record.
 
     Attributes:
         resumes: Whether it has a checkpoint to resume from.
@@ -39,27 +42,43 @@ class OutputFolder:
 
     def __init__(self, path: Path, config: FinetuneConfig) -> None:
         self.path = path
+        _refuse_own_base(path, str(config.model))
         found = self._read()
-        self._restarts = config.restart and bool(found)
+        # A model whose checkpoints were deleted can't be trained on, and must not be overwritten.
+        has_only_a_model = bool(self._model_entries(found)) and not catalog.has_checkpoint(path)
+        self._restarts = bool(found) and (config.restart or has_only_a_model)
         self.resumes = catalog.has_checkpoint(path) and not config.restart
         new: dict[str, Any] = {
             "format": FORMAT,
             "id": uuid.uuid4().hex[:12],
             "started": datetime.datetime.now().isoformat(),
             "began_in_format": FORMAT,
-            # A model whose checkpoints were deleted is still the job's to replace, but is of no step of this run.
-            "models": {} if self._restarts else {k: {**v, "step": None} for k, v in found.get("models", {}).items()},
+            "models": {},
         }
         self._record = new | (found if self.resumes else {})
         self.run_id: str = self._record["id"]
         self._keeps_length = self.resumes and config.epochs is None and config.max_steps is None
         length = self._record.get("length", {})
-        self.config = (
-            replace(config, epochs=length["epochs"], max_steps=length["max_steps"]) if self._keeps_length else config
-        )
-        for kind in {ADAPTER, MERGED} - self._record["models"].keys() if config.merge and not self._restarts else ():
+        self.config = config
+        if self._keeps_length:
+            patience = config.early_stopping or length.get("early_stopping")
+            self.config = replace(
+                config, epochs=length["epochs"], max_steps=length["max_steps"], early_stopping=patience
+            )
+        kinds = [*([ADAPTER] if config.method == "lora" else []), *([MERGED] if self._wants_whole_model else [])]
+        for kind in set(kinds) - found.get("models", {}).keys():
             if self.place_of(kind) != path and any(self.place_of(kind).glob("*")):
                 raise UsageError(f"{self.place_of(kind)} is not from this job, which would write there. Move it.")
+
+    @property
+    def _wants_whole_model(self) -> bool:
+        return self.config.merge or self.config.method == "full"
+
+    def _model_entries(self, record: dict[str, Any]) -> set[str]:
+        """The files and subfolders at the top that hold the models of `record`."""
+        models = record.get("models", {})
+        names = {name for kind, each in models.items() for name in (each["files"] if each["folder"] == "." else [kind])}
+        return names.intersection(os.listdir(self.path)) if names else names
 
     def _read(self) -> dict[str, Any]:
         if not (self.path / RECORD).exists():
@@ -85,7 +104,7 @@ class OutputFolder:
 
     def circumstances(self, first_rows: int | None = None) -> Circumstances:
         started = datetime.datetime.fromisoformat(self._record["started"])
-        return Circumstances(started, self._record["began_in_format"] == 1, first_rows)
+        return Circumstances(started, self._record["began_in_format"] == 1, self._record.get("holds_out"), first_rows)
 
     # What a resume must agree in
 
@@ -104,7 +123,7 @@ class OutputFolder:
         if self.resumes and saved != now and not (is_old and saved == data.train.digest_of_format_1()):
             cause = _read_wrongly(data) if is_old else self._changed_options()
             raise UsageError(f"{self.path} has a run on other examples: {cause} {_ANEW}")
-        self._record["examples"] = now
+        self._record |= {"examples": now, "holds_out": data.holds_out}
 
     def _changed_options(self) -> str:
         saved, now = self._record.get("data", {}), self._data_options()
@@ -120,6 +139,11 @@ class OutputFolder:
         config, planned = self.config, self._record.get("length", {}).get("steps") or steps
         if self._keeps_length:
             log_once.info(f"The run in {self.path} keeps its length of {counted(steps, 'step')}. {_ANEW}")
+        elif self.resumes and steps < (done := catalog.last_step(self.path) or 0):
+            raise UsageError(
+                f"{self.path} has a run that is at step {done:,}, and this one would end at {steps:,}. To resume it, "
+                f"give no length. {_ANEW}"
+            )
         elif steps > 2 * planned and not config.extend:
             raise UsageError(
                 f"{self.path} has a run of {counted(planned, 'step')}, and this one would have {steps:,}. If that "
@@ -128,7 +152,12 @@ class OutputFolder:
         elif steps > planned:
             jumps = "" if config.scheduler == "constant" else " Its learning rate jumps to that of the longer schedule."
             log_once.warn(f"This continues a run of {counted(planned, 'step')} to {steps:,}.{jumps} {_ANEW}")
-        self._record["length"] = {"epochs": config.epochs, "max_steps": config.max_steps, "steps": steps}
+        self._record["length"] = {
+            "epochs": config.epochs,
+            "max_steps": config.max_steps,
+            "early_stopping": config.early_stopping,
+            "steps": steps,
+        }
 
     # Writing
 
@@ -136,6 +165,9 @@ class OutputFolder:
         """Record the job. Call it after the checks, and before anything else is written."""
         if self._restarts:
             log_once.warn(f"The earlier run is now in {self._move_aside()}.")
+        for model in self._record["models"].values():
+            if (model["step"] or 0) > (catalog.last_step(self.path) or 0):  # That step will be trained again.
+                model["step"] = None
         self._write(data=self._data_options())
 
     def _move_aside(self) -> Path:
@@ -143,9 +175,9 @@ class OutputFolder:
         target = next(path for n in itertools.count(1) if not (path := self.path / f"{EARLIER}{n}").exists())
         target.mkdir()
         shutil.copyfile(self.path / RECORD, target / RECORD)
-        recorded = {name for model in self._read()["models"].values() for name in model["files"]}
+        recorded = self._model_entries(self._read())
         for name in sorted(os.listdir(self.path)):
-            if (is_written_by_job(name) or name in recorded) and not name.startswith((RECORD, EARLIER, "_looptrainer")):
+            if is_of_the_run(name) or name in recorded:
                 if (self.path / name).is_dir() and not disk.try_rename(self.path / name, target / name):
                     disk.move_into(self.path / name, target / name)
                 elif (self.path / name).exists():
@@ -165,7 +197,7 @@ class OutputFolder:
         models = self._record["models"]
         if kind in models:
             return self.path if models[kind]["folder"] == "." else self.path / kind
-        is_asked_for = (kind == MERGED) == (self.config.merge or self.config.method == "full")
+        is_asked_for = (kind == MERGED) == self._wants_whole_model
         is_free = all(each["folder"] != "." for each in models.values())
         return self.path if is_asked_for and is_free else self.path / kind
 
@@ -196,13 +228,21 @@ class OutputFolder:
             shutil.rmtree(staged, ignore_errors=True)
 
 
+def _refuse_own_base(path: Path, model: str) -> None:
+    base, folder = Path(model).expanduser().resolve(), path.resolve()
+    if base.is_dir() and base.is_relative_to(folder):
+        top = next(iter(base.relative_to(folder).parts), None)
+        if top in (None, ADAPTER, MERGED) or is_of_the_run(top or ""):
+            raise UsageError(f"The model {model} is in {path}, where the job may replace it. Give another output_dir.")
+
+
 def _read_wrongly(data: PreparedData) -> str:
     summary = data.summary
     faults = {
         "trained on answers that are marked as bad": summary.bad,
         "trained on answers that max_length had cut": summary.too_long or summary.shortened,
-        "left out parts of rows that are now split": summary.split,
+        "left out parts of rows that are now split": summary.split_up,
     }
-    others = "left out or trained on other parts of the rows, or on files that are named as test data"
+    others = "left out or trained on other parts of the rows, or on files that are named as test data (see --split)"
     known = " and ".join(fault for fault, found in faults.items() if found) or others
     return f"either the data has changed, or looptrainer 0.1.0, which began it, {known}. Those rows can't be resumed."

@@ -3,14 +3,21 @@
 from fnmatch import fnmatch
 
 RECORD = "finetune.json"
-# The one of these two that the folder's top doesn't hold is in a subfolder of this name.
+# A `MERGED` model is a whole one, also if it was trained in full. The kind that the top doesn't hold
+# is in a subfolder of this name.
 ADAPTER, MERGED = "adapter", "merged"
 EARLIER = "earlier-"
 # If a folder has one of these but no record, they are someone else's, and a job would overwrite them.
 OVERWRITTEN = "checkpoint-*", "*.safetensors", "*config.json", "tokenizer*", "README.md", "metrics.csv", "loss.png"
-_OTHERS = RECORD, "*.safetensors.index.json", "vocab.*", "merges.txt", "*tokens*.json", "chat_template.*", "*.jinja"
-_FOLDERS = ADAPTER, MERGED, f"{EARLIER}*", "tensorboard", "wandb", "_looptrainer*"
+# A run is these, and the files of its models.
+_OF_THE_RUN = "checkpoint-*", "metrics.csv", "loss.png", "README.md", "tensorboard", "wandb"
+_OF_A_MODEL = "*.safetensors.index.json", "vocab.json", "vocab.txt", "merges.txt", "*tokens*.json", "chat_template.*"
+_OTHERS = RECORD, ADAPTER, MERGED, f"{EARLIER}*", "_looptrainer*"
+
+
+def is_of_the_run(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in _OF_THE_RUN)
 
 
 def is_written_by_job(name: str) -> bool:
-    return any(fnmatch(name, pattern) for pattern in (*OVERWRITTEN, *_OTHERS, *_FOLDERS))
+    return any(fnmatch(name, pattern) for pattern in (*OVERWRITTEN, *_OF_THE_RUN, *_OF_A_MODEL, *_OTHERS))

@@ -157,5 +157,6 @@ class _Pipeline:
             return f"The {where}"
         score = "" if chosen.loss is None else f" ({chosen.loss:.4f})"
         if trainer._loop_state.best_tracker.is_outdated:
-            return f"Step {chosen.step} was the best on the earlier evaluation data. Its {where}"
+            now = "" if chosen.loss is None else f", and has a loss of {chosen.loss:.4f} on the new"
+            return f"Step {chosen.step} was the best on the earlier evaluation data{now}. Its {where}"
         return f"Step {chosen.step} had the lowest evaluation loss{score}. Its {where}"

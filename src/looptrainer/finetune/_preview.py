@@ -100,7 +100,7 @@ class Preview:
                 "dropped_bad": counts.bad,
                 "dropped_truncated": counts.too_long,
                 "truncated": counts.shortened,
-                "split": counts.split,
+                "split": counts.split_up,
                 "packed": rows if config.packing else None,
             },
             "left_out": counts.left_out,

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +43,10 @@ def _code() -> list[Any]:
     return [sources, *map(compat.installed, ("transformers", "tokenizers", "pillow"))]
 
 
-def _stamp_of_pictures(store: ExampleStore) -> str:
+def _stamp_of_pictures(store: ExampleStore, summary: Summary) -> str:
     """Pictures in files of their own are not a part of the key, as only reading the rows finds them."""
     stamp = hashlib.sha256()
-    for path in store.picture_paths():
+    for path in chain(store.picture_paths(), summary.dropped_pictures):
         with suppress(OSError):
             found = os.stat(path)
             stamp.update(f"{path} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}".encode())
@@ -91,13 +92,13 @@ class ExampleCache:
     def _read(self, entry: Path) -> tuple[ExampleStore, Summary] | None:
         try:
             saved, store = json.loads((entry / _SUMMARY).read_bytes()), ExampleStore(entry)
+            summary = Summary(**saved["summary"])
             is_whole = all((entry / name).stat().st_size == size for name, size in saved["sizes"].items())
-            if not is_whole or saved["pictures"] != _stamp_of_pictures(store):
+            if not is_whole or saved["pictures"] != _stamp_of_pictures(store, summary):
                 return None
             os.utime(entry)
         except (OSError, ValueError, EOFError):
             return None
-        summary = Summary(**saved["summary"])
         for message, is_warning in summary.messages:
             (self._log_once.warn if is_warning else self._log_once.info)(message)
         return store, summary
@@ -110,7 +111,11 @@ class ExampleCache:
             summary, store = write(entry), ExampleStore(entry)
             disk.sync_tree(entry)
             sizes = {file.name: file.stat().st_size for file in entry.iterdir()}
-            saved = {"summary": dataclasses.asdict(summary), "sizes": sizes, "pictures": _stamp_of_pictures(store)}
+            saved = {
+                "summary": dataclasses.asdict(summary),
+                "sizes": sizes,
+                "pictures": _stamp_of_pictures(store, summary),
+            }
             disk.write_atomically(entry / _SUMMARY, json.dumps(saved))
         except BaseException as error:
             shutil.rmtree(entry, ignore_errors=True)

@@ -15,7 +15,7 @@ from looptrainer.finetune._data.records import Number, RowError, check_size
 
 _BEGINS_A_LIST = re.compile(r"""\s*\[\s*[\[\]{"']""")
 # NumPy prints an array's items with no comma between them. The first alternative steps over strings.
-_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(?<=\})\s+(?=\{)""")
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")(\s+(?=['"]))?|(?<=\})\s+(?=\{)""")
 _TRUTH = {
     **dict.fromkeys(("true", "1", "1.0", "yes"), True),
     **dict.fromkeys(("false", "0", "0.0", "no"), False),
@@ -64,13 +64,18 @@ def _as_json(value: Any) -> str:
     return value if isinstance(value, Number) else json.dumps(value, ensure_ascii=False, default=str)
 
 
+def _with_comma(found: re.Match[str]) -> str:
+    string, gap = found.groups("")
+    return string if string and not gap else f"{string},"
+
+
 def literal(cell: str) -> Any:
     """Parse a cell that holds JSON, or a list or a dict as pandas writes it."""
     try:
         value = parsed(cell)
     except RowError as not_json:
         try:
-            value = ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or ",", cell.strip()))
+            value = ast.literal_eval(_STRING_OR_GAP.sub(_with_comma, cell.strip()))
         except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
             raise not_json from None
     check_size(value)

@@ -10,11 +10,13 @@ from typing import Any
 
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._data import cells, pictures
-from looptrainer.finetune._data.formats import Format, Layout, ignored_names
+from looptrainer.finetune._data.formats import Format, Layout, ignored_names, is_prompt, may_hold_answer
 from looptrainer.finetune._data.records import BadAnswer, EmptyRow, Record, RowError, plain_name
-from looptrainer.finetune._data.turns import Turn, TurnReader, as_context, read_tools, text_of, text_turn, turns_in
+from looptrainer.finetune._data.turns import Turn, TurnReader, as_prompt, read_tools, text_of, text_turn, turns_in
 
 CAPTION_PROMPT = "Describe this image."
+_FEW_WORDS = 8
+_SPELLS_ANSWERS = re.compile(r"""\s*\{\s*["'](text|answer_start)["']\s*:\s*(\[|array\()""")
 _PLACEHOLDER = re.compile(r"\n?<image>\n?")
 
 
@@ -54,7 +56,7 @@ class ExampleBuilder:
                 self._fill_chat(example, values, record, layout)
         except EmptyRow:
             # The answer may be in a column that has no place yet.
-            answers = {name: advice for name, advice in layout.unused.items() if advice and "completion=" in advice}
+            answers = {name: advice for name, advice in layout.unused.items() if advice and may_hold_answer(name)}
             _account_for_unused(example, record.values, answers)
             raise
         _account_for_unused(example, record.values, layout.unused)
@@ -91,14 +93,15 @@ class ExampleBuilder:
                 else self._prompt(values, record, layout, reader)
             )
             turns = _with_answer(asked, _answer(values["completion"], layout.roles["completion"], reader, example))
-        turns = self._with_system(_with_history(turns, values.get("history"), reader), values, example)
+        turns = self._with_system(_with_history(turns, values.get("history"), reader), values, reader, example)
         while turns and turns[-1]["role"] != "assistant":
             example.left_out.add("the turns after the last answer")
             turns.pop()
         if not turns or not all(_has_content(turn) for turn in turns if turn["role"] == "assistant"):
             raise EmptyRow("an answer is missing or empty")
         if (reasoning := cells.text(values.get("reasoning"), "reasoning")).strip() not in text_of(turns[-1]):
-            turns[-1]["reasoning_content"] = reasoning
+            both = filter(None, (turns[-1].get("reasoning_content"), reasoning))
+            turns[-1]["reasoning_content"] = "\n\n".join(dict.fromkeys(both))
         example.images = [pictures.stored(image, record.folder) for image in _place(turns, images)]
         if not all(_has_content(turn) for turn in turns if turn["role"] == "user"):
             raise EmptyRow("the prompt is empty")
@@ -118,7 +121,9 @@ class ExampleBuilder:
         last = next((turn for turn in reversed(turns) if turn["role"] == "user"), turns[-1])
         for name in layout.contexts:
             so_far, context = text_of(last), _context(name, record.values[name], values["completion"])
-            is_repeated = plain_name(name) != "input" and context.strip() in so_far
+            # A `prompt` is often made from the `question` or the passage beside it. A word or two may recur by chance.
+            may_be_quoted = is_prompt(name) or (plain_name(name) != "input" and len(context.split()) > _FEW_WORDS)
+            is_repeated = may_be_quoted and context.strip() in so_far
             if context.strip() and not is_repeated:
                 if not so_far.strip():
                     last["content"] = [part for part in last["content"] if part["type"] != "text"]
@@ -127,8 +132,10 @@ class ExampleBuilder:
             turns = [text_turn("user", text_of(last))]
         return turns
 
-    def _with_system(self, turns: list[Turn], values: Mapping[str, Any], example: Example) -> list[Turn]:
-        own, given = cells.text(values.get("system"), "system"), self._config.system_prompt
+    def _with_system(
+        self, turns: list[Turn], values: Mapping[str, Any], reader: TurnReader, example: Example
+    ) -> list[Turn]:
+        own, given = _system_text(values.get("system"), reader), self._config.system_prompt
         first = text_of(turns[0]) if turns and turns[0]["role"] == "system" else None
         if given and (own.strip() or first or given) != given:
             example.left_out.add("system_prompt, as the row has one of its own")
@@ -136,6 +143,14 @@ class ExampleBuilder:
             system = own if own.strip() else given
             return [text_turn("system", system), *turns] if system else turns
         return turns if own.strip() in first else [text_turn("system", f"{own}\n\n{first}"), *turns[1:]]
+
+
+def _system_text(value: Any, reader: TurnReader) -> str:
+    """Gemini writes it as a turn, and Anthropic as a list of parts."""
+    parts = value.get("parts") if isinstance(value, dict) else value
+    if isinstance(parts, list):
+        return text_of(reader.read([{"role": "system", "content": parts}])[0])
+    return cells.text(value, "system")
 
 
 def _account_for_unused(example: Example, values: Mapping[str, Any], unused: Mapping[str, str | None]) -> None:
@@ -174,7 +189,9 @@ def _context(column: str, value: Any, answer: Any) -> str:
             (named["label"], named["text"]) if named.keys() == {"label", "text"} else (named, named.values())
         )
     lines = {cells.text(label, column): cells.text(text, column) for label, text in zip(labels, choices, strict=False)}
-    if str(answer).strip().isdigit() and str(answer).strip() not in (*lines, *lines.values()):
+    # The number 1 is not the text "1" among the choices.
+    texts = lines.values() if type(answer) is str or not all(type(each) is str for each in choices) else ()
+    if str(answer).strip().isdigit() and str(answer).strip() not in (*lines, *texts):
         raise RowError(
             f"the answer {answer!r:.20} is a position among the {column}, which may count from 0 or from 1. "
             "Give its letter or its text."
@@ -185,6 +202,8 @@ def _context(column: str, value: Any, answer: Any) -> str:
 def _answer(value: Any, column: str, reader: TurnReader, example: Example) -> list[Turn]:
     if (turns := turns_in(value)) is not None:
         return reader.read(turns)
+    if plain_name(column) == "answers" and isinstance(value, str) and _SPELLS_ANSWERS.match(value):
+        value = cells.literal(value)
     if plain_name(column) == "answers" and isinstance(value, (dict, list)):  # SQuAD lists those that are accepted.
         accepted = cells.listed(value.get("text", value) if isinstance(value, dict) else value)
         if any(each != accepted[0] for each in accepted):
@@ -197,9 +216,15 @@ def _answer(value: Any, column: str, reader: TurnReader, example: Example) -> li
 
 def _with_answer(asked: list[Turn], answer: list[Turn]) -> list[Turn]:
     """An answer that is a whole chat has its prompt already, as in many sets of preferences."""
-    prompt = [(turn["role"], text_of(turn)) for turn in asked]
-    repeats = [(turn["role"], text_of(turn)) for turn in answer[: len(asked)]] == prompt
-    return [*as_context(asked), *answer[len(asked) if repeats else 0 :]]
+    question = next((text_of(turn).strip() for turn in reversed(asked) if turn["role"] == "user"), None)
+    places = [i for i, turn in enumerate(answer) if turn["role"] == "user" and text_of(turn).strip() == question]
+    if not places:
+        return [*as_prompt(asked), *answer]
+    # A question may recur, so it is the one at the prompt's own place if there is one.
+    end = (len(asked) - 1 if len(asked) - 1 in places else places[-1]) + 1
+    before = max(answer[:end], asked if asked[-1]["role"] == "user" else [], key=len)
+    system = asked[:1] if asked[0]["role"] == "system" and before[0]["role"] != "system" else []
+    return [*system, *as_prompt(before), *answer[end:]]
 
 
 def _with_history(turns: list[Turn], history: Any, reader: TurnReader) -> list[Turn]:
@@ -213,7 +238,7 @@ def _with_history(turns: list[Turn], history: Any, reader: TurnReader) -> list[T
     if not all(isinstance(each, dict) for each in given):
         raise RowError("the history must be a list of turns, or of pairs. Change it, or give --ignore history.")
     first = int(bool(turns) and turns[0]["role"] == "system")
-    return [*turns[:first], *as_context(reader.read(given)), *turns[first:]] if given else turns
+    return [*turns[:first], *as_prompt(reader.read(given)), *turns[first:]] if given else turns
 
 
 def _keywords(value: Any) -> Mapping[str, Any]:

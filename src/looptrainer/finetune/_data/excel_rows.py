@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import openpyxl
+from openpyxl.cell.cell import ERROR_CODES
 from openpyxl.utils.escape import unescape
 
 from looptrainer._utils.errors import UsageError
 from looptrainer.finetune._data.records import Record, RowError
-from looptrainer.finetune._data.table_rows import LINES_ABOVE, column_names
+from looptrainer.finetune._data.table_rows import LINES_ABOVE, by_name, column_names
 
 _MOST_BYTES = 2**28  # All of a workbook's texts are held in memory at once.
 Known = Callable[[Sequence[str]], int]
@@ -48,7 +49,7 @@ def _text(value: Any) -> str:
         return str(value).upper()
     if isinstance(value, float):
         return f"{value:.15g}"  # Excel shows no more digits.
-    return "" if value is None else unescape(str(value)).replace("\r\n", "\n")
+    return "" if value is None or value in ERROR_CODES else unescape(str(value)).replace("\r\n", "\n")
 
 
 def _rows(sheet: Any) -> Iterator[tuple[int, list[str]]]:
@@ -79,9 +80,6 @@ def sheet_records(path: Path, title: str, known: Known) -> Iterator[Record]:
             for number, cells in chain(top[header + 1 :], rows):
                 if any(map(str.strip, cells[len(names) :])):
                     raise RowError("this row has a cell in a column without a name. Name the column, or clear it.")
-                values = dict(zip(names, [*cells, *[""] * len(names)], strict=False))
-                yield Record(
-                    {key: cell for key, cell in values.items() if key.strip()}, f"{name}, row {number}", folder
-                )
+                yield Record(by_name(names, [*cells, *[""] * len(names)]), f"{name}, row {number}", folder)
         except RowError as error:
             raise error.at(f"{name}, row {number}") from None

@@ -31,6 +31,9 @@ _UNREADABLE = (
     ".gz",
     ".zip",
     ".zst",
+    ".bz2",
+    ".xz",
+    ".rst",
     ".arrow",
 )
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|changelog|requirements|notice|dataset_infos?)\b", re.IGNORECASE)
@@ -43,7 +46,9 @@ def split_of(*names: str) -> str:
     words = (
         word.lower() for name in names for word in _WORD.findall(re.sub(r"(?i)(hold|held)\W?_?out", " holdout ", name))
     )
-    return next((word for each in words if (word := re.sub("(set|data)$", "", each)) in EVAL_SPLITS), "train")
+    return next(
+        (word for each in words if (word := re.sub("^dev(?=test)|(set|data|s)$", "", each)) in EVAL_SPLITS), "train"
+    )
 
 
 def listing(names: Sequence[object]) -> str:
@@ -68,7 +73,7 @@ def _in_folder(folder: Path, excluded: Sequence[Path], log_once: OnceLogger) -> 
     found, passed_over = [], []
     for file in sorted(_walk(folder, excluded)):
         suffix = file.suffix.lower()
-        if suffix in _UNREADABLE or (suffix in SUFFIXES and _ABOUT_THE_DATA.match(file.name)):
+        if file.is_dir() or suffix in _UNREADABLE or (suffix in SUFFIXES and _ABOUT_THE_DATA.match(file.name)):
             passed_over.append(file)
         elif suffix in SUFFIXES and file.is_file() and not _is_this_commands_output(file):
             found.append(file)
@@ -98,6 +103,7 @@ def _walk(top: Path, excluded: Sequence[Path]) -> Iterator[Path]:
             )
 
         folders[:] = filter(is_data, folders)
+        yield from (folder / each for each in folders if (folder / each).is_symlink())  # These are not entered.
         yield from (folder / file for file in filter(is_data, files))
 
 

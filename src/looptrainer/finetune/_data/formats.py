@@ -27,6 +27,7 @@ REASONING = (
 _PROMPTS = ("prompt", "instruction", "question", "query", "questions", "problem")
 _CONTEXTS = ("input", "context", "passage", "choices", "options")
 _ANSWERS = ("completion", "response", "output", "answer", "answers", "solution")
+_MOST_LAYOUTS = 100
 _LABELS = ("label_text", "label")
 _IMAGE: Names = {"image": ("image", "images", "image_path")}
 _CHAT: Names = {
@@ -53,13 +54,17 @@ _FORMATS: dict[str, tuple[Names, Names]] = {
 }
 _PREFERENCES = ("chosen", "rejected", "chosen_response", "rejected_response", "response_chosen", "response_rejected")
 _JUDGEMENTS = ("labels", "verdict", "correct", "accepted", "thumbs_up", "score", "rating", "reward", "weight", "train")
+_GRADES = ("is_safe", "hallucination", "correctness", "helpfulness")
+_PASSAGES = ("documents", "contexts", "passages", "schema", "article", "story", "paragraph")
+_OPTIONS = tuple(f"{prefix}{letter}" for prefix in ("", "option_", "choice_") for letter in "abcde")
 # A column with one of these names changes what a row means, so it is never left out unasked. Each is with its role.
 _MEANINGFUL = {
     **{name: role for role, names in _PAIR.items() for name in names if role != "chat_template_kwargs"},
     **dict.fromkeys(("messages", "conversation", "conversations"), "messages"),
     **dict.fromkeys((*_ANSWERS, *_PREFERENCES, "target", "summary", "sentiment", "intent", "class"), "completion"),
-    **dict.fromkeys((*_PROMPTS, "documents", "contexts", "passages", "schema"), "context"),
-    **dict.fromkeys(_JUDGEMENTS, "verdict"),
+    **dict.fromkeys((*_PROMPTS, *_PASSAGES, *_OPTIONS), "context"),
+    **dict.fromkeys((*_JUDGEMENTS, *_GRADES), "verdict"),
+    "instructions": "system",
     "explanation": "reasoning",
 }
 
@@ -98,6 +103,8 @@ class Format:
 
     def layout(self, names: Iterable[str]) -> Layout:
         if (names := tuple(names)) not in self._layouts:
+            if len(self._layouts) > _MOST_LAYOUTS:  # Every row may have keys of its own.
+                self._layouts.clear()
             self._layouts[names] = self._lay_out(names)
         return self._layouts[names]
 
@@ -105,6 +112,8 @@ class Format:
         if len(names) > MOST_COLUMNS:
             raise RowError(TOO_WIDE)
         free = {plain_name(name): name for name in names}
+        if twin := next((name for name in names if free[plain_name(name)] != name), None):
+            raise RowError(f"this row has both {twin!r:.40} and {free[plain_name(twin)]!r:.40}. Rename one of them.")
         for name in (*self.needed.values(), *self.in_template):
             if name not in free:
                 raise RowError(f"this row has no {name!r}, unlike the first. Add it, or keep a file to one format.")
@@ -129,8 +138,20 @@ class Format:
         role = _MEANINGFUL[name]
         if role == "context" and "messages" in self.needed:
             return f"Put it into the turns, or leave it out with --ignore {name}"
-        prompt = f"prompt={self.needed['text']} " if "text" in self.needed and role == "completion" else ""
+        if name in _OPTIONS:
+            return f"Put it into a --prompt-template, or leave it out with --ignore {name}"
+        if "text" in self.needed and role != "completion":
+            return f"A plain text has no {role}. Make the row a prompt and an answer, or give --ignore {name}"
+        prompt = f"prompt={self.needed['text']} " if "text" in self.needed else ""
         return f"Use it with --columns {prompt}{role}={name}, or leave it out with --ignore {name}"
+
+
+def may_hold_answer(column: str) -> bool:
+    return _MEANINGFUL.get(plain_name(column)) == "completion"
+
+
+def is_prompt(column: str) -> bool:
+    return plain_name(column) in _PROMPTS
 
 
 def template_columns(template: str | None) -> list[str]:
@@ -146,7 +167,11 @@ def ignored_names(config: FinetuneConfig) -> frozenset[str]:
 
 
 def _matching(names: Iterable[str], config: FinetuneConfig) -> Format | None:
-    """The first format that these columns fit, if any."""
+    """The first format that these columns fit, if any.
+
+    A role goes to the column that the user has chosen for it, or else to the first of its usual names that the user
+    has neither ignored nor given another role.
+    """
     mapping, in_template = dict(config.columns or {}), template_columns(config.prompt_template)
     chosen = {role: (plain_name(name),) if name else () for role, name in mapping.items()}
     taken = {*(name for names in chosen.values() for name in names), *ignored_names(config)}
@@ -204,13 +229,15 @@ def detect(names: Iterable[str], config: FinetuneConfig) -> Format:
             raise RowError(f"there is no column {name!r} for {role}. The columns are {listed}.{nearest(name, names)}")
     if (found := _matching(names, config)) is not None:
         if found.needed.get("completion") == "label_text":  # Then `label` is its number, and no verdict.
-            found.optional = {**found.optional, "verdict": ()}
+            verdicts = tuple(name for name in found.optional["verdict"] if name != "label")
+            found.optional = {**found.optional, "verdict": verdicts}
         return found
     if "chosen" in plain:
-        role = "completion" if not set(plain).isdisjoint(_PROMPTS) else "messages"
+        has_prompt = not set(plain).isdisjoint(_PROMPTS)
+        fix = "completion=chosen" if has_prompt else "messages=chosen, or text=chosen if it is a plain text"
         raise RowError(
             f"the columns ({listed}) are of preference pairs, which a job doesn't train on. To learn the better "
-            f"answers, give --columns {role}=chosen."
+            f"answers, give --columns {fix}."
         )
     raise RowError(
         f"the columns ({listed}) are of no known format. Say which to use, as in "

@@ -42,11 +42,13 @@ class Circumstances:
     Attributes:
         started: The day that a template writes.
         holds_out_as_format_1: The run began with that format's choice of held-out rows.
+        has_held_out: Whether the resumed run has held rows out. It keeps to that, whatever it now evaluates on.
         first_rows: For a preview, how many rows of each table are read.
     """
 
     started: datetime.datetime
     holds_out_as_format_1: bool = False
+    has_held_out: bool | None = None
     first_rows: int | None = None
 
 
@@ -87,6 +89,7 @@ class PreparedData:
             log_once.warn("system_prompt is left out of plain texts, which have no turns.")
         self.eval: ExampleStore | None = None
         self.eval_origin, self.overlap = "none", 0
+        self.holds_out = False
         self._choose_evaluation(source, split, named)
 
     @property
@@ -145,12 +148,20 @@ class PreparedData:
         return [table for name in splits for table in eval_source.tables(name)]
 
     def _choose_evaluation(self, source: Source, trained: str, named: list[Table]) -> None:
+        has_held_out = self._circumstances.has_held_out
+        if has_held_out:
+            self._hold_out()
         if named:
             self._evaluate_on(named, fewest=0)
-        elif self._config.evaluate:
-            others = (name for name in files.EVAL_SPLITS if name in source.splits and name not in trained)
+        elif not self._config.evaluate:
+            self.eval, self.eval_origin = None, "none"
+        else:
+            others = (name for name in files.EVAL_SPLITS if name in source.splits and name not in trained.split("+"))
             if not any(self._evaluate_on(source.tables(name), _FEWEST_EVAL_ROWS) for name in others):
-                self._hold_out()
+                if has_held_out is None:
+                    self._hold_out()
+                elif not has_held_out:
+                    self._log_once.warn("There is no evaluation, as this run has been trained on all of its rows.")
         if self.eval is not None:
             self.overlap = int(np.isin(self.eval.index["group"], self.train.index["group"]).sum())
         if self.eval is not None and self.overlap:
@@ -171,13 +182,15 @@ class PreparedData:
     def _hold_out(self) -> None:
         whole, is_format_1 = self.train, self._circumstances.holds_out_as_format_1
         if len(whole) < held_out.FEWEST_ROWS:
-            self._log_once.warn(f"There is no evaluation, as {counted(len(whole))} are too few to hold some out.")
+            self._log_once.warn(
+                f"There is no evaluation, as {counted(len(whole), 'example')} are too few to hold some out."
+            )
             return
         train, held = (held_out.hold_out_as_format_1 if is_format_1 else held_out.hold_out)(whole, self._config.seed)
         if not len(held):
             self._log_once.warn("There is no evaluation, as too few rows differ from each other to hold some out.")
             return
-        self.train, self.eval, self.eval_origin = train, held, HELD_OUT
+        self.train, self.eval, self.eval_origin, self.holds_out = train, held, HELD_OUT, True
         copies = len(whole) - len(train) - len(held)
         duplicates = f", and {counted(copies, 'duplicate')} of those left out" if copies else ""
         self._log_once.info(f"{len(held):,} of {counted(len(whole))} are held out for evaluation{duplicates}.")

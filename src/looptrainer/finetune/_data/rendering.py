@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,9 +13,9 @@ from looptrainer.finetune._data.conversations import Example
 from looptrainer.finetune._data.formats import ignored_names
 from looptrainer.finetune._data.records import EmptyRow, RowError
 from looptrainer.finetune._data.template import MARK, Template
-from looptrainer.finetune._data.turns import Turn, as_context, is_trained, text_of, text_turn
+from looptrainer.finetune._data.turns import Turn, is_trained, text_of, text_turn, untrained
 
-_OWN_KEYS = {"role", "content", "tool_calls", "reasoning_content", "weight", "tool_call_id"}
+_OWN_KEYS = {"role", "content", "tool_calls", "reasoning_content", "weight", "in_prompt", "tool_call_id"}
 _OTHER_TEMPLATE = "Give a chat_template that writes it"
 
 
@@ -35,30 +35,41 @@ def _has(text: str, part: str) -> bool:
     return part.strip() in text or "".join(part.split()) in "".join(text.split())
 
 
+def _has_calls(text: str, turn: Turn) -> bool:
+    """Values are escaped in many ways, so only the names of the functions and their arguments are looked for."""
+    names = []
+    for call in turn.get("tool_calls", ()):
+        arguments = call["function"].get("arguments")
+        names += [call["function"].get("name", ""), *(arguments if isinstance(arguments, dict) else ())]
+    return all(name in text for name in map(str, names) if name.isascii())
+
+
 class ChatRenderer:
     def __init__(self, template: Template, config: FinetuneConfig) -> None:
         self._template, self._finder = template, AnswerFinder(template)
         self._needs_reasoning = "reasoning" not in ignored_names(config)
 
-    def render(self, example: Example) -> Iterator[Rendered]:
+    def render(self, example: Example, has_room: Callable[[], bool]) -> Iterator[Rendered]:
         """Yield the chat's text. What the template leaves out is added to `example.left_out`, or raises.
 
         Many templates keep the reasoning of the last answer only. Each earlier answer with reasoning then gets a text
-        of its own, which ends with it.
+        of its own, which ends with it. Those texts grow, so they are only made while `has_room`.
         """
         if not any(map(is_trained, example.turns)):
             raise EmptyRow("no answer is left to learn")
         example.left_out.update(f"the keyword {key!r:.40}" for key in example.keywords if not self._template.reads(key))
         example.keywords = {key: value for key, value in example.keywords.items() if self._template.reads(key)}
         text, answers = self._finder.find(example.turns, example.tools, example.keywords)
-        complete = [answer for answer in answers if self._is_complete(example, answer, text)]
+        complete = [answer for answer in answers if self._check_answer(example, answer, text)]
         self._check_context(example, text)
         for answer in sorted(set(answers) - set(complete)):
-            turns = [*as_context(example.turns[: answer.turn]), example.turns[answer.turn]]
+            if not has_room():
+                break
+            turns = [*untrained(example.turns[: answer.turn]), example.turns[answer.turn]]
             pictures = sum(part["type"] == "image" for turn in turns for part in turn["content"])
             shorter = replace(example, turns=turns, images=example.images[:pictures])
             own_text, own = self._finder.find(turns, example.tools, example.keywords)
-            self._is_complete(shorter, own[0], own_text)
+            self._check_answer(shorter, own[0], own_text)
             yield Rendered(shorter, own_text, own)
         if complete:
             yield Rendered(example, text, complete)
@@ -67,12 +78,11 @@ class ChatRenderer:
         """Those of the example's text that would be trained with the weights in `turns`."""
         return self._finder.find(turns, example.tools, example.keywords)[1]
 
-    def _is_complete(self, example: Example, answer: Answer, text: str) -> bool:
-        """It is not if it would be as the chat's last turn. If even that doesn't help, this raises."""
+    def _check_answer(self, example: Example, answer: Answer, text: str) -> bool:
+        """Return false if its reasoning is missing and it is not the last turn. Raise or note any other loss."""
         turn, written, number = example.turns[answer.turn], text[answer.start : answer.end], answer.turn + 1
         thought, reply = _thought_and_reply(turn)
-        calls = [str(call["function"].get("name", "")) for call in turn.get("tool_calls", ())]
-        if not all(name in written for name in calls):
+        if not _has_calls(written, turn):
             raise RowError(f"the chat template leaves out turn {number}'s call of a tool. {_OTHER_TEMPLATE}.")
         if not _has(written, thought):
             if self._needs_reasoning and number < len(example.turns):
@@ -85,7 +95,7 @@ class ChatRenderer:
             example.left_out.add("reasoning")
         if not _has(written, reply):
             example.left_out.add(
-                "the text beside a tool call" if calls else "a part of an answer, by the chat template"
+                "the text beside a tool call" if "tool_calls" in turn else "a part of an answer, by the chat template"
             )
         return True
 
@@ -98,11 +108,13 @@ class ChatRenderer:
         written_roles = set()
         for index, turn in enumerate(turns):
             for key in turn.keys() - _OWN_KEYS - ({"name"} if turn["role"] == "tool" else set()):
-                if not self._template.reads(key):
+                if not self._template.reads(key) or (key == "name" and str(turn[key]) not in text):
                     example.left_out.add(f"a turn's {key!r:.40}")
             if turn["role"] == "assistant":
                 if not is_trained(turn) and not _has(text, _thought_and_reply(turn)[0]):
                     example.left_out.add("the reasoning of answers that are not trained")
+                if not is_trained(turn) and not _has_calls(text, turn):
+                    example.left_out.add("the tool calls of answers that are not trained")
                 continue
             kind = turn["role"], index == 0
             if kind in written_roles:

@@ -200,7 +200,9 @@ def _document_records(path: Path, file: TextIO, column: str) -> Iterator[Record]
     while True:
         following = part()
         is_last = not following.strip() and len(following) < _CHARACTERS_AT_ONCE
-        yield Record({column: text}, f"{path}, line {line}", path.parent, continues=not is_last)
+        yield Record(
+            {column: text.rstrip() if is_last else text}, f"{path}, line {line}", path.parent, continues=not is_last
+        )
         if is_last:
             return
         text, line = following, line + text.count("\n")

@@ -10,7 +10,7 @@ from pathlib import Path
 from looptrainer._utils.errors import UsageError
 from looptrainer._utils.logging import OnceLogger
 from looptrainer.finetune._config import FinetuneConfig
-from looptrainer.finetune._data import formats, store
+from looptrainer.finetune._data import files, formats, store
 from looptrainer.finetune._data.conversations import ExampleBuilder
 from looptrainer.finetune._data.records import BadAnswer, EmptyRow, Record, RowError, check_size
 from looptrainer.finetune._data.sources import Table
@@ -44,6 +44,7 @@ class SplitReader:
     ) -> None:
         self._encoder, self._builder, self._config = encoder, ExampleBuilder(config), config
         self._channel, self._log_once = channel, log_once
+        self._ignores_split = "split" in formats.ignored_names(config)
 
     def write(self, tables: Sequence[Table], folder: Path, first_rows: int | None) -> Summary:
         """Write the examples of all rows, or of each table's `first_rows`, to `folder`."""
@@ -61,11 +62,13 @@ class SplitReader:
 
     def _tasks(self, table: Table, first_rows: int | None, summary: Summary, log_once: OnceLogger) -> Iterator[Task]:
         found, records, size, most = None, list[Record](), 0, _ROWS_PER_TASK
+        splits: set[bool] = set()
         self._channel.publish(message=f"Reading {table.name}")
         for number, record in enumerate(islice(table.records(log_once), first_rows), 1):
             self._channel.check()
             try:
                 size += check_size(record.values)
+                self._check_split_column(record, splits)
                 if found is None:
                     found = self._detect(table, record, summary, log_once)
                     most = _PICTURES_PER_TASK if "image" in found.layout(record.values).roles else most
@@ -79,6 +82,16 @@ class SplitReader:
         if found is None:
             raise UsageError(f"{table.name} has no rows. Was it saved whole?")
         yield found, records
+
+    def _check_split_column(self, record: Record, splits: set[bool]) -> None:
+        """`splits` has, for the table's earlier rows, whether they are marked for training."""
+        if isinstance(name := record.values.get("split"), str) and name.strip() and not self._ignores_split:
+            splits.add(files.split_of(name) == "train")
+        if len(splits) > 1:
+            raise RowError(
+                "the column 'split' marks some rows for training and some for evaluation. Put them into files of "
+                "their own, or use them all with --ignore split."
+            )
 
     def _detect(self, table: Table, record: Record, summary: Summary, log_once: OnceLogger) -> formats.Format:
         found = formats.detect(record.values, self._config)
@@ -110,11 +123,12 @@ class SplitReader:
             except RowError as error:
                 raise error.at(record.where) from error.__cause__
             left_out.update(example.left_out)
-            summary.split += len(row.examples) > 1
+            summary.split_up += len(row.examples) > 1
             summary.longest = max(summary.longest, row.length if example.text is None else 0)
             if not row.examples:
                 summary.too_long += 1
                 summary.first_too_long.append(record.where)
+                summary.dropped_pictures += [image["path"] for image in example.images if image["path"]]
             elif row.lost_answers:
                 summary.shortened += 1
                 summary.lost_answers += row.lost_answers

@@ -47,7 +47,7 @@ def as_chunk(rows: Iterable[Encoded]) -> Chunk:
             labels, sums = example["labels"], array("q", [image["sum"] for image in example["images"]]).tobytes()
             own = _hash(array("i", example["input_ids"] + labels).tobytes() + sums)
             # Texts that differ only in case and spacing are duplicates.
-            group = _hash("".join((row.whole_text or example["text"]).casefold().split()).encode() + sums)
+            group = _hash("".join((row.opening or example["text"]).casefold().split()).encode() + sums)
             index.append((own, group, example["length"], len(labels) - labels.count(IGNORED), len(example["images"])))
             examples.append(example)
     return pa.RecordBatch.from_pylist(examples, _SCHEMA), np.array(index, INDEX)

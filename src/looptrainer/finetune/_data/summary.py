@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 from looptrainer._utils.errors import UsageError
 from looptrainer._utils.logging import OnceLogger
@@ -22,10 +22,11 @@ class Summary:
     Attributes:
         read: The rows that were read. Those that were dropped are `empty`, `bad` or `too_long`.
         shortened, lost_answers: The chats whose last answers don't fit, and how many answers those are.
-        split: The rows that have become several examples.
+        split_up: The rows that have become several examples.
         longest: The tokens of the longest chat.
         left_out: For each thing that rows hold and their examples don't, in words, the number of those rows.
         first_empty, first_too_long, verdicts: The first few such rows, and the columns that marked answers as bad.
+        dropped_pictures: The files of the pictures in rows that were too long.
         formats: Those that were found, in order.
         messages: What reading had to say, each with whether it is a warning.
     """
@@ -36,23 +37,25 @@ class Summary:
     too_long: int = 0
     shortened: int = 0
     lost_answers: int = 0
-    split: int = 0
+    split_up: int = 0
     longest: int = 0
     left_out: dict[str, int] = field(default_factory=dict)
     first_empty: list[str] = field(default_factory=list)
     first_too_long: list[str] = field(default_factory=list)
     verdicts: list[str] = field(default_factory=list)
+    dropped_pictures: list[str] = field(default_factory=list)
     formats: list[str] = field(default_factory=list)
     messages: list[tuple[str, bool]] = field(default_factory=list)
 
     def add(self, later: Summary) -> None:
-        for name in (item.name for item in fields(self) if item.type == "int" and item.name != "longest"):
+        for name in ("read", "empty", "bad", "too_long", "shortened", "lost_answers", "split_up"):
             setattr(self, name, getattr(self, name) + getattr(later, name))
         self.longest = max(self.longest, later.longest)
         # Rows may each have keys of their own, so the rarest things are forgotten.
         self.left_out = dict((Counter(self.left_out) + Counter(later.left_out)).most_common(50 * _MAX_THINGS_NAMED))
         self.first_empty = (self.first_empty + later.first_empty)[:_MAX_ROWS_NAMED]
         self.first_too_long = (self.first_too_long + later.first_too_long)[:1]
+        self.dropped_pictures += later.dropped_pictures
         self.verdicts = list(dict.fromkeys(self.verdicts + later.verdicts))
 
     def report(self, purpose: str, max_length: int, log_once: OnceLogger) -> None:
@@ -85,8 +88,8 @@ class Summary:
                 f"Shortened {counted(self.shortened, 'chat')} for {purpose} to the answers that fit "
                 f"max_length={max_length}, which leaves out {counted(self.lost_answers, 'answer')}."
             )
-        if self.split:
-            log_once.info(f"Split {counted(self.split)} for {purpose} into several examples each.")
+        if self.split_up:
+            log_once.info(f"Split {counted(self.split_up)} for {purpose} into several examples each.")
         if things := [f"{thing} ({counted(rows)})" for thing, rows in self.left_out.items()]:
             more = "; and more" if len(things) > _MAX_THINGS_NAMED else ""
             log_once.warn(f"Left out of the text for {purpose}: {'; '.join(things[:_MAX_THINGS_NAMED])}{more}.")

@@ -54,6 +54,12 @@ def column_names(header: Sequence[str]) -> list[str]:
     return names
 
 
+def by_name(names: Sequence[str], cells: Sequence[str]) -> dict[str, str]:
+    """A first column without a name is the index that pandas writes. Any other gets its number, so it is reported."""
+    pairs = enumerate(zip(names, cells, strict=False), 1)
+    return {name if name.strip() else f"no. {n}": cell for n, (name, cell) in pairs if name.strip() or n > 1}
+
+
 class TableRows:
     """Iterates over the rows. `line` is where the last one began.
 
@@ -90,7 +96,7 @@ class TableRows:
                 continue
             if len(cells) < len(names) or _filled(cells[len(names) :]):
                 raise RowError(f"the header has {len(names)} columns, but this row has {len(cells)}. {_QUOTING}")
-            yield {name: cell for name, cell in zip(names, cells, strict=False) if name.strip()}
+            yield by_name(names, cells)
 
     def _header(self, top: Sequence[str]) -> _Header | None:
         def rank(header: _Header) -> tuple[int, int, int]:

@@ -18,6 +18,7 @@ from looptrainer.finetune._data.conversations import Example
 from looptrainer.finetune._data.records import EmptyRow, RowError
 from looptrainer.finetune._data.rendering import ChatRenderer, Rendered
 from looptrainer.finetune._data.template import Template
+from looptrainer.finetune._data.turns import is_trained
 
 _MOST_SIZES = 10_000
 
@@ -29,13 +30,13 @@ class Encoded:
     Attributes:
         examples: What is stored, with one placeholder per picture for the collator to expand. A row that doesn't fit
             has none, and a long document has several.
-        whole_text: That of the whole chat, by which its examples are known to belong together.
+        opening: A chat's first example, as text up to the end of its last answer. Chats that share it are duplicates.
         length: The tokens of the whole row, pictures' included.
         lost_answers: Those that don't fit.
     """
 
     examples: list[dict[str, Any]] = field(default_factory=list)
-    whole_text: str | None = None
+    opening: str | None = None
     length: int = 0
     lost_answers: int = 0
 
@@ -58,8 +59,8 @@ class Encoder:
             raise RowError("rows with pictures can't be packed. Turn packing off.")
         if example.text is not None:
             return self._document(example, example.text)
-        encoded = Encoded()
-        for rendered in self._renderer.render(example):
+        encoded = Encoded(lost_answers=sum(map(is_trained, example.turns)))
+        for rendered in self._renderer.render(example, has_room=lambda: encoded.length <= self._longest):
             self._add_chat(rendered, encoded)
         return encoded
 
@@ -109,14 +110,15 @@ class Encoder:
         image_tokens = self._count_image_tokens(example, text, ids)
         room, spans = self._longest - image_tokens, list(map(span_of, answers))
         fitting = sum(end <= room for _, end in spans)
-        encoded.whole_text, encoded.length = text, max(encoded.length, len(ids) + image_tokens)
+        encoded.length = max(encoded.length, len(ids) + image_tokens)
         # The processor expands every picture of the row, so none can be cut off.
         later = example.turns[answers[fitting - 1].turn :]
         if any(part["type"] == "image" for turn in later for part in turn["content"]):
             fitting = 0
-        encoded.lost_answers += len(answers) - fitting
+        encoded.lost_answers -= fitting
         if not fitting:
             return
+        encoded.opening = encoded.opening or text[: answers[fitting - 1].end]
         if fitting < len(answers):
             room, text = min(room, spans[fitting][0]), text[: answers[fitting].start]
         kept = ids[:room]
@@ -130,9 +132,9 @@ class Encoder:
     def _all_but_context(self, rendered: Rendered, span_of: Callable[[Answer], tuple[int, int]]) -> Sequence[Any]:
         """The prompts are trained too, but not an answer that the row has marked as not to be learnt."""
         turns = rendered.example.turns
-        if not any(turn.get("weight") == 0 for turn in turns):
+        flipped = [{**turn, "weight": int(turn.get("weight") == 0 and "in_prompt" not in turn)} for turn in turns]
+        if not any(map(is_trained, flipped)):
             return [(0, None)]
-        flipped = [{**turn, "weight": int(turn.get("weight") == 0)} for turn in turns]
         skipped = map(span_of, self._renderer.answers(rendered.example, flipped))
         edges = [0, *(edge for span in skipped for edge in span), None]
         return list(zip(edges[::2], edges[1::2], strict=True))

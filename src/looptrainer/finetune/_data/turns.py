@@ -12,7 +12,8 @@ from looptrainer.finetune._data.formats import REASONING
 from looptrainer.finetune._data.records import MOST_TURNS, RowError, plain_name
 
 # A turn has a `role`, and its `content` as a list of parts. It may have `tool_calls`, `reasoning_content`, and a
-# `weight` of 0 if it is not to be trained. Any other key is passed on to the template.
+# `weight` of 0 if it is not to be trained. One that is a part of the prompt has `in_prompt` too. Any other key is
+# passed on to the template.
 Turn = dict[str, Any]
 
 _SPEAKERS = {
@@ -26,6 +27,7 @@ _FLAGS = ("weight", "train", "training", "trainable", "loss", "learn", "loss_wei
 # These change what is to be learnt from a turn, in a way that differs between tools.
 _UNCLEAR = ("mask", "masked", "train_detail", "training_detail", "label", "kto_tag", "rejected", "rating", "reward")
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
+_INLINE_REASONING = re.compile(r"\s*<think>.*?</think>\s*", re.DOTALL)
 _SPELLS_TURNS = re.compile(r"""\s*\[\s*\{\s*["']""")
 
 
@@ -41,9 +43,13 @@ def is_trained(turn: Turn) -> bool:
     return bool(turn["role"] == "assistant" and turn.get("weight") != 0)
 
 
-def as_context(turns: list[Turn]) -> list[Turn]:
-    """The same turns, with none of them trained."""
+def untrained(turns: list[Turn]) -> list[Turn]:
     return [{**turn, "weight": 0} if is_trained(turn) else turn for turn in turns]
+
+
+def as_prompt(turns: list[Turn]) -> list[Turn]:
+    """Their answers are then trained only if prompts are."""
+    return [{**turn, "weight": 0, "in_prompt": True} if is_trained(turn) else turn for turn in turns]
 
 
 def _is_turn(value: Any) -> bool:
@@ -98,6 +104,10 @@ class TurnReader:
                 self._left_out.add(f"a turn's {key!r:.40}")
         thoughts = [cells.text(rest.pop(key), "reasoning") for key in REASONING if key in rest]
         turn: Turn = {"role": role, "content": self._parts(content, thoughts)}
+        if role == "assistant" and "reasoning" in self._ignored:
+            self._remove_inline_reasoning(turn)
+        if rest.get("channel") == "analysis":
+            raise RowError(f"turn {number} is reasoning, by its channel. Make it the next answer's 'reasoning'.")
         if reasoning := "\n\n".join(dict.fromkeys(thought for thought in thoughts if thought.strip())):
             turn["reasoning_content"] = reasoning
         if calls := _calls(
@@ -125,7 +135,25 @@ class TurnReader:
             else:
                 is_text = kind in _TEXT_PARTS and "text" in part
                 parts.append({"type": "text", "text": cells.text(part["text"] if is_text else part, "content")})
+                self._account_for_keys(part if is_text else {})
         return parts
+
+    def _account_for_keys(self, part: dict[str, Any]) -> None:
+        for key in part.keys() - {"type", "text"}:
+            if cells.is_empty(part[key]) or (key in _FLAGS and cells.truth(part[key])):
+                continue
+            if key in (*_FLAGS, *_UNCLEAR) and key not in self._ignored:
+                raise RowError(
+                    f"a part of a turn has {key}={part[key]!r:.40}, but only whole turns can be left untrained. Move "
+                    f"the flag to the turn, or train every part with --ignore {key}."
+                )
+            self._left_out.add(f"a part's {key!r:.40}")
+
+    def _remove_inline_reasoning(self, turn: Turn) -> None:
+        for part in turn["content"][:1]:
+            if found := _INLINE_REASONING.match(part.get("text", "")):
+                part["text"] = part["text"][found.end() :]
+                self._left_out.add("reasoning")
 
     def _read_flags(self, turn: Turn, rest: dict[str, Any], number: int) -> None:
         for key in [key for key in rest if key in _FLAGS or key in _UNCLEAR]:

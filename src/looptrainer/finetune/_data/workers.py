@@ -11,9 +11,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 import torch
+
+from looptrainer._utils.errors import UsageError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -25,12 +28,14 @@ def _start(function: Callable[[Any], Any], parent: int) -> None:
     global _function
     _function = function
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the job decides what it means.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     torch.set_num_threads(1)
 
     def end_with_parent() -> None:
+        """The pool sends SIGTERM when another worker has died. One from anyone else is meant for the job."""
         while os.getppid() == parent:
-            time.sleep(1)
+            if (sent := signal.sigtimedwait({signal.SIGTERM}, 1)) and sent.si_pid == parent:
+                break
         os._exit(1)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
@@ -64,5 +69,7 @@ def in_parallel(function: Callable[[T], R], tasks: Iterable[T]) -> Iterator[R]:
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()
+    except BrokenProcessPool:
+        raise UsageError("A process that tokenizes rows was killed, perhaps for lack of memory. Start again.") from None
     finally:
         pool.shutdown(cancel_futures=True)
