@@ -6,7 +6,7 @@ import tempfile
 import pytest
 
 # Before torch loads: results must not depend on the machine's GPUs or cores, and workers are forked.
-if os.environ.get("LOOPTRAINER_TEST_GPU"):  # one device, or Trainer would use DataParallel
+if os.environ.get("LOOPTRAINER_TEST_DEVICE") == "cuda":  # one device, or Trainer would use DataParallel
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 else:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -19,6 +19,11 @@ os.environ["HF_DATASETS_CACHE"] = (_CACHE := tempfile.TemporaryDirectory(prefix=
 multiprocessing.set_start_method("fork", force=True)  # from Python 3.14 not the default, which needs pickling
 
 pytest.register_assert_rewrite("tests.harness")
+
+if os.environ.get("LOOPTRAINER_TEST_DEVICE") == "sim":
+    from tests.harness import simulated_device
+
+    simulated_device.install()
 
 
 # The tests of what differs most between releases. `--core` runs these alone.

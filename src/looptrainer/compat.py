@@ -38,6 +38,7 @@ from looptrainer._compat.data_parallel import count_over_all_gpus, count_shared_
 from looptrainer._compat.deepspeed import (
     enable_engine_overflow_check,
     engine_division_undone,
+    engine_overflowed,
     engine_skipped,
     engine_updates,
 )
@@ -114,6 +115,13 @@ from looptrainer._compat.saving import (
     save_weights_replaced,
     subclass_best,
     weights_on_each_node,
+)
+from looptrainer._compat.scaler import (
+    note_overflow,
+    optimizers,
+    scaler_findings,
+    scaler_replaced,
+    schedule_moves_on_overflow,
 )
 from looptrainer._compat.scaling import (
     backward_divisor,

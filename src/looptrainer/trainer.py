@@ -36,10 +36,11 @@ from looptrainer._loop.subclass_checks import check_subclass
 from looptrainer._loss.passes import with_true_totals
 from looptrainer._loss.smoothing import smoothing_corrected
 from looptrainer._metrics.aggregation import Reduction
+from looptrainer._step.loss_scale import with_loss_scale
 from looptrainer._step.oom_splitting import split_on_oom
 from looptrainer._utils.models import saves_adapter, uncompiled
 from looptrainer._utils.modules import evaluating
-from looptrainer._utils.optimizers import finish_scaler, learning_rate_set, needs_closure
+from looptrainer._utils.optimizers import learning_rate_set, needs_closure
 from looptrainer.options import LoopOptions
 from looptrainer.run import Run, Step, Window
 
@@ -192,6 +193,7 @@ class LoopTrainer(Trainer):
         self.apply_gradients(run, step)  # This runs clip_gradients, optimizer_step, the scheduler and zero_gradients.
         self.end_step(run, step)
 
+    @with_loss_scale
     @split_on_oom
     @with_true_totals
     def compute_gradients(self, run: Run, window: Window) -> torch.Tensor:
@@ -242,30 +244,32 @@ class LoopTrainer(Trainer):
             return
         loop.loss.finish_for_overrides(step)
         loop.gradient_sync.finish_for_overrides()
-        loop.nonfinite.measure_gradients()  # Clipping would spread one parameter's NaN to all of them.
-        step.grad_norm = self.clip_gradients(run)
-        compat.fire(self, "on_pre_optimizer_step")
+        with loop.loss_scale.removed():  # Under fp16 the gradients are true ones from here on.
+            loop.nonfinite.measure_gradients()  # Clipping would spread one parameter's NaN to all of them.
+            step.grad_norm = self.clip_gradients(run)
+            compat.fire(self, "on_pre_optimizer_step")
 
-        own_rate = step.learning_rate
-        step.learning_rate = self.optimizer.param_groups[0].get("lr") if own_rate is None else own_rate
-        if loop.nonfinite.all_finite(step):  # All processes get the same answer.
-            with loop.batch_size_retry.around_update(), learning_rate_set(self.optimizer, own_rate):
-                step.updated = self.optimizer_step(run, step.window) is not False
-        finish_scaler(self)
+            own_rate = step.learning_rate
+            step.learning_rate = self.optimizer.param_groups[0].get("lr") if own_rate is None else own_rate
+            if loop.nonfinite.all_finite(step):  # All processes get the same answer.
+                with loop.batch_size_retry.around_update(), learning_rate_set(self.optimizer, own_rate):
+                    step.updated = self.optimizer_step(run, step.window) is not False
+        compat.note_overflow(self, loop.nonfinite.overflowed)
         loop.data.commit(step.window)  # From here on, a resume starts after this window.
         compat.fire(self, "on_optimizer_step")
 
         if own_rate is None:
             step.learning_rate = compat.learning_rate(self)  # This is the one that Trainer would log.
-        overflowed = self.accelerator.optimizer_step_was_skipped
+        has_updated = step.updated and not self.accelerator.optimizer_step_was_skipped
+        moves_anyway = loop.nonfinite.overflowed and compat.schedule_moves_on_overflow(self)
         is_stepped_elsewhere = compat.steps_on_metric(self.lr_scheduler) or loop.steps.scheduler_has_moved()
-        if step.updated and not overflowed and not is_stepped_elsewhere:
+        if (has_updated or moves_anyway) and not is_stepped_elsewhere:
             self.lr_scheduler.step()
         self.zero_gradients(run)
         loop.steps.mark_applied()
 
     def clip_gradients(self, run: Run) -> torch.Tensor | None:
-        """Remove fp16's loss scale, and clip the model's gradients to `args.max_grad_norm`.
+        """Clip the model's gradients to `args.max_grad_norm`.
 
         Args:
             run: The run.
@@ -390,6 +394,7 @@ class LoopTrainer(Trainer):
         loop.nonfinite.back_up_buffers()
         loop.replay.begin_step()
         loop.loss.begin_step(window)
+        loop.loss_scale.begin_step()
         return step
 
     def end_step(self, run: Run, step: Step) -> None:
@@ -404,6 +409,7 @@ class LoopTrainer(Trainer):
         loop.counter.end_step()
         loop.replay.end_step()
         loop.loss.end_step()
+        loop.loss_scale.end_step()
         loop.micro_batcher.end_step()
         loop.stats.add_step(step, loss_is_finite=step.interrupted or loop.nonfinite.loss_is_finite)
         if step.interrupted:

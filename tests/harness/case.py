@@ -11,11 +11,12 @@ from accelerate.state import AcceleratorState, GradientState
 
 from looptrainer import LoopOptions, LoopTrainer
 from tests.harness import stock
+from tests.harness.devices import DEVICE
 from tests.harness.tasks import TASKS, Stream, collate
 
 DEFAULTS = {
     "output_dir": "out",
-    "use_cpu": True,
+    "use_cpu": DEVICE == "cpu",
     "report_to": [],
     "disable_tqdm": True,
     "dataloader_pin_memory": False,
@@ -26,6 +27,7 @@ DEFAULTS = {
     "learning_rate": 0.01,
     "logging_steps": 2,
     "save_strategy": "no",
+    **({"full_determinism": True} if DEVICE == "cuda" else {}),
 }
 PLAIN_SGD = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0.0}
 

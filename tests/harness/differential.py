@@ -55,7 +55,7 @@ class Recorder(TrainerCallback):
             seen["given"] = sorted(key for key, value in others.items() if value is not None)
             seen["rates"] = optimizer and [group["lr"] for group in optimizer.param_groups]
             seen["gradients"] = sum(parameter.grad is not None for parameter in model.parameters())
-            seen["weights"] = sum(parameter.detach().double().sum().item() for parameter in model.parameters())
+            seen["weights"] = sum(parameter.detach().cpu().double().sum().item() for parameter in model.parameters())
             self.events.append((name, comparable({key: seen[key] for key in seen if key not in self.ignore})))
 
         return note

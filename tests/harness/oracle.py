@@ -11,7 +11,7 @@ ACROSS = {"average_tokens_across_devices": True} if "average_tokens_across_devic
 
 
 def flat(model):
-    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+    return torch.cat([parameter.detach().flatten().cpu() for parameter in model.parameters()])
 
 
 def chunks(items, size):

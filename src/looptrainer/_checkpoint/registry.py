@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, runtime_checkable
 
+import torch
+
 from looptrainer._utils import codec
 
 
@@ -13,6 +15,12 @@ class Stateful(Protocol):
     def state_dict(self) -> Mapping[Any, Any]: ...
 
     def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+def _loads_with(obj: Any, loaders: tuple[Any, ...]) -> bool:
+    """A module's extra state is the exception, as it is handed over as it is."""
+    has_extra_state = isinstance(obj, torch.nn.Module) and any(key.endswith("_extra_state") for key in obj.state_dict())
+    return getattr(obj.load_state_dict, "__func__", None) in loaders and not has_extra_state
 
 
 class Registry:
@@ -30,6 +38,12 @@ class Registry:
         codec.encode(obj.state_dict(), [], f"The state of {name!r}")  # Fail now, not at the first checkpoint.
         self.objects[name] = obj
         self._claim(name)
+
+    @property
+    def self_placing(self) -> list[str]:
+        """The names of the objects that copy a loaded state to their own devices, so that it needn't be there."""
+        loaders = torch.nn.Module.load_state_dict, torch.optim.Optimizer.load_state_dict
+        return [name for name, obj in self.objects.items() if _loads_with(obj, loaders)]
 
     def restore(self, saved: dict[str, Any], warn: Callable[[str], None]) -> None:
         """Load what is registered. The rest waits for a later `register`, and is saved again meanwhile."""

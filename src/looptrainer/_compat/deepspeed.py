@@ -31,6 +31,12 @@ def enable_engine_overflow_check(trainer: LoopTrainer) -> None:
         optimizer.check_grad_overflow = True  # type: ignore[union-attr]
 
 
+def engine_overflowed(trainer: LoopTrainer) -> bool:
+    """Whether it left out the last update to lower its own loss scale."""
+    in_fp16 = engine_updates(trainer) and trainer.model_wrapped.fp16_enabled()
+    return bool(in_fp16 and trainer.accelerator.optimizer_step_was_skipped)
+
+
 def engine_skipped(trainer: LoopTrainer) -> bool:
     """Whether it left out an update that was not finite, outside of fp16. Raises if it has applied one."""
     engine = trainer.model_wrapped

@@ -108,8 +108,6 @@ def clip_grad_norm(
         with _mixed_tensors(trainer, "4.53"):
             norm = trainer.accelerator.clip_grad_norm_(model.parameters(), limit)
         norm = model.get_global_grad_norm() if engine_updates(trainer) else norm
-    else:
-        trainer.accelerator.unscale_gradients()  # Trainer would leave this to the optimizer, which may be replaced.
     return torch.tensor(norm, dtype=torch.float64) if isinstance(norm, (int, float)) else norm
 
 
@@ -120,7 +118,7 @@ def _clips_plainly(trainer: LoopTrainer) -> bool:
         methods += [(trainer, Trainer, "_clip_grad_norm"), (trainer, Trainer, "_get_grad_norm")]
     if any(getattr(getattr(own, name), "__func__", None) is not getattr(cls, name) for own, cls, name in methods):
         return False
-    return hasattr(torch.nn.utils, "clip_grads_with_norm_") and not (scales_loss(trainer) or splits_model(trainer))
+    return hasattr(torch.nn.utils, "clip_grads_with_norm_") and not splits_model(trainer)
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -91,12 +91,21 @@ def has_constant_schedule(trainer: LoopTrainer) -> bool:
     return isinstance(trainer.lr_scheduler, _NoSchedule) or bool(is_trainers)
 
 
+def _is_upstream(function: Any) -> bool:
+    """A wrapper can copy a function's name and module, but not its globals."""
+    return str(getattr(function, "__globals__", {}).get("__name__")).startswith("transformers.") and (
+        not function.__code__.co_filename.startswith("<")  # That would be source that was edited and run again.
+    )
+
+
 def reason_for_trainer_loop(trainer: LoopTrainer) -> str | None:
     """Why our loop would skip something that this trainer needs, if it would."""
     for name in ("_run_epoch", "_finalize_training") if FEATURES.phased_loop else ():
         method = getattr(trainer, name)
         if getattr(method, "__func__", method) is not getattr(Trainer, name):
             return f"it overrides {name}, a part of Trainer's loop that the phases replace"
+        if not _is_upstream(getattr(Trainer, name)):
+            return f"a library has patched Trainer.{name}, a part of Trainer's loop that the phases replace"
     back_ends = {
         "XLA": trainer.args.device.type == "xla",
         "SageMaker model parallelism": is_sagemaker_mp_enabled(),

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from looptrainer import compat
+from looptrainer._utils import tensors
 from looptrainer._utils.optimizers import optimizer_state
 
 if TYPE_CHECKING:
@@ -31,18 +32,19 @@ class BatchSizeRetry:
         """Around the optimizer's step. Its state is allocated in the first, mostly before any weight has moved."""
         trainer = self._trainer
         first = trainer.args.auto_find_batch_size and not optimizer_state(trainer)
-        versions = self._versions() if first else None
+        before = self._checksums() if first else None
         self.can_retry = False
         try:
             yield
         except RuntimeError:
-            if versions is not None and versions == self._versions():
-                optimizer_state(trainer).clear()
-                self.can_retry = True
+            if before is not None:
+                optimizer_state(trainer).clear()  # This frees the memory that the comparison needs.
+                self.can_retry = before == self._checksums()
             raise
 
-    def _versions(self) -> list[int]:
-        return [parameter._version for parameter in self._trainer.model.parameters()]
+    def _checksums(self) -> dict[str, int]:
+        """Fused and quantised optimizers write to the weights without counting a new version of them."""
+        return tensors.checksums({name: p for name, p in self._trainer.model.named_parameters() if p.requires_grad})
 
     def carries_on(self, error: Exception) -> bool:
         """Whether the next attempt has updates of this one to keep. Raises if there must be no next attempt."""

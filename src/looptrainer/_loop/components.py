@@ -23,6 +23,7 @@ from looptrainer._metrics.training_stats import TrainingStats
 from looptrainer._step.counter import MicroBatchCounter
 from looptrainer._step.external_parameters import ExternalParameters
 from looptrainer._step.gradient_sync import GradientSync
+from looptrainer._step.loss_scale import LossScale
 from looptrainer._step.micro_batches import MicroBatcher
 from looptrainer._step.nonfinite import NonFiniteCheck
 from looptrainer._step.parameters import ParameterCache
@@ -56,6 +57,7 @@ class LoopComponents:
     # The second half
     parameters: ParameterCache  # Lists the model's parameters.
     external_parameters: ExternalParameters  # Lists those that an optimizer has and the model has not.
+    loss_scale: LossScale  # Removes fp16's loss scale from the gradients.
     nonfinite: NonFiniteCheck  # Keeps NaN and inf from the weights.
     optimizers: OptimizerTracker  # Follows an optimizer or a scheduler that is replaced during the run.
     stats: TrainingStats  # Keeps the running loss, and the last norm and rate, for the log.

@@ -20,7 +20,6 @@ from looptrainer._loop.requirements import check_overrides
 from looptrainer._loop.triggers import Evaluate
 from looptrainer._utils.distributed import spans_nodes
 from looptrainer._utils.logging import logger
-from looptrainer._utils.optimizers import reset_scaler
 
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
@@ -53,7 +52,7 @@ def training(trainer: LoopTrainer, loop: LoopComponents) -> Iterator[None]:
         loop.baseline.attach(trainer.model)  # An override may have replaced the model.
         state.registry.forget_unclaimed()
         state.metrics.reset()
-        reset_scaler(trainer)
+        loop.loss_scale.end_step()
         loop.data.close()
         loop.preemption.release_signals()
 

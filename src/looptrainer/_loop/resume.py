@@ -14,7 +14,7 @@ from looptrainer import compat
 from looptrainer._checkpoint import optimizer_settings
 from looptrainer._data import attached_generators
 from looptrainer._loop.components import LoopComponents
-from looptrainer._loop.resume_state import ResumeState, rng_devices
+from looptrainer._loop.resume_state import ResumeState
 from looptrainer._loop.triggers import Evaluate
 from looptrainer._utils import codec
 from looptrainer._utils.callbacks import would_stop_again
@@ -48,7 +48,7 @@ def state_dict(trainer: LoopTrainer, loop: LoopComponents) -> dict[str, Any]:
         "requires_grad": loop.optimizers.switched_parameters(),
         "scaler": None if scaler is None else scaler.state_dict(),
         "process": args.process_index,
-        "device_generators": device_states(rng_devices(trainer)),
+        "device_generators": device_states(args.device),
         "attached_generators": attached_generators.of(trainer).attribute_states(),
         "seeded_order": state.seeds_order,
         "whole_set_scores": not state.best_tracker.is_outdated,
@@ -61,6 +61,7 @@ def keep_in_memory(trainer: LoopTrainer, loop: LoopComponents) -> ResumeState:
     progress["owed"]["should_save"] = control.should_save
     schedule = copy.deepcopy(trainer.lr_scheduler.state_dict())
     rates = [group["lr"] for group in trainer.optimizer.param_groups]
+    registered = trainer._loop_state.registry.state()
     rebuilt = trainer.optimizer.state_dict() if progress["optimizer"] else None
 
     def load_schedule() -> None:
@@ -80,7 +81,7 @@ def keep_in_memory(trainer: LoopTrainer, loop: LoopComponents) -> ResumeState:
     return ResumeState(
         step=state.global_step,
         progress=progress,
-        registered=trainer._loop_state.registry.state(),
+        read_registered=lambda _: dict(registered),
         load_rng=RNGState(trainer.args.device).restore,
         in_memory=put_back,
         load_optimizer=load_optimizer,
@@ -114,8 +115,9 @@ def load(trainer: LoopTrainer, loop: LoopComponents) -> None:
 def load_after_init_state(trainer: LoopTrainer, loop: LoopComponents) -> None:
     """Load the state of what an override of `init_state` may have built."""
     resumed, saved = loop.resumed, loop.resumed.progress
-    if resumed.registered is not None:
-        trainer._loop_state.registry.restore(dict(resumed.registered), loop.log_once.warn)
+    if resumed.read_registered is not None:
+        registry = trainer._loop_state.registry
+        registry.restore(resumed.read_registered(registry.self_placing), loop.log_once.warn)
     if saved is None:
         return
     loop.optimizers.switch_parameters(saved["requires_grad"])
@@ -128,6 +130,8 @@ def load_after_init_state(trainer: LoopTrainer, loop: LoopComponents) -> None:
         attached_generators.of(trainer).set(saved["attached_generators"])
     loop.external_parameters.follow_changes()
     loop.external_parameters.load_state_dict(saved["outside"])
+    if not resumed.is_after_oom:
+        del saved["outside"]  # This copy would take device memory for the whole run.
 
 
 def catch_up(trainer: LoopTrainer, loop: LoopComponents, evaluate: Evaluate) -> str | None:

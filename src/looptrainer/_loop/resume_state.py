@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-
-import torch
 
 from looptrainer import compat
 from looptrainer._checkpoint import files, manifest, state_file
@@ -31,20 +29,13 @@ _ADDED_IN_FORMAT_2: dict[str, Any] = {
 }
 
 
-def rng_devices(trainer: LoopTrainer) -> list[torch.device]:
-    """Those whose generators training may draw from. Trainer saves only the current one's, and never Apple's."""
-    devices = [trainer.args.device, *(parameter.device for parameter in trainer.model.parameters())]
-    if trainer.args.n_gpu > 1:  # DataParallel
-        devices += [torch.device("cuda", index) for index in range(trainer.args.n_gpu)]
-    return [device for device in dict.fromkeys(devices) if device.type not in ("cpu", "meta")]
-
-
 @dataclass
 class ResumeState:
     """What an attempt at training goes on from: nothing, a checkpoint, or an attempt that ran out of memory.
 
     Attributes:
-        progress, registered: The sections of looptrainer's state file.
+        progress: That section of looptrainer's state file.
+        read_registered: Gives the registered state. That of the objects it is given the names of stays in main memory.
         ended: As in the manifest.
         in_memory: Puts back what Trainer's set-up makes anew, where there is no checkpoint to load it from.
         load_optimizer: Loads the state of an optimizer and a schedule that `init_state` has rebuilt.
@@ -52,7 +43,7 @@ class ResumeState:
 
     step: int = 0
     progress: dict[str, Any] | None = None
-    registered: dict[str, Any] | None = None
+    read_registered: Callable[[Collection[str]], dict[str, Any]] | None = None
     ended: list[Any] | None = None
     load_rng: Callable[[], None] | None = None
     in_memory: Callable[[], None] | None = None
@@ -64,17 +55,20 @@ class ResumeState:
             return cls()
         step = (manifest.read_json(Path(checkpoint, files.TRAINER_STATE)) or {}).get("global_step", 0)
         rank, device = trainer.args.process_index, trainer.args.device
-        progress, registered = (state_file.read(checkpoint, name, rank, device) for name in ("progress", "registered"))
+        progress = state_file.read(checkpoint, "progress", rank, device)
         if progress is not None:
             progress = _ADDED_IN_FORMAT_2 | progress
+
+        def read_registered(on_host: Collection[str]) -> dict[str, Any]:
+            return state_file.read(checkpoint, "registered", rank, device, on_host) or {}
 
         def load_rng() -> None:
             trainer._load_rng_state(checkpoint)
             if progress is not None and progress["process"] == rank:  # A new process must not draw as the first does.
-                set_device_states(rng_devices(trainer), progress["device_generators"])
+                set_device_states(device, progress["device_generators"])
 
         load_optimizer = partial(compat.load_optimizer, trainer, checkpoint)
-        return cls(step, progress, registered or {}, ended, load_rng, load_optimizer=load_optimizer)
+        return cls(step, progress, read_registered, ended, load_rng, load_optimizer=load_optimizer)
 
     @property
     def is_resuming(self) -> bool:

@@ -38,6 +38,7 @@ from looptrainer._metrics.training_stats import TrainingStats
 from looptrainer._step.counter import MicroBatchCounter
 from looptrainer._step.external_parameters import ExternalParameters
 from looptrainer._step.gradient_sync import GradientSync
+from looptrainer._step.loss_scale import LossScale
 from looptrainer._step.micro_batches import MicroBatcher
 from looptrainer._step.nonfinite import NonFiniteCheck
 from looptrainer._step.oom_splitting import OomSplitter
@@ -113,7 +114,8 @@ def _build(
 
     subclass_saves = bool(trainer._loop_overrides("_save_checkpoint"))
     checkpoints = CheckpointManager(trainer, baseline, state.registry, state.best_tracker, state.locks, subclass_saves)
-    nonfinite = NonFiniteCheck(trainer, parameters, external, log_once, checkpoints.require_finite_weights)
+    loss_scale = LossScale(trainer, trained)
+    nonfinite = NonFiniteCheck(trainer, parameters, external, loss_scale, log_once, checkpoints.require_finite_weights)
     control_sync = ControlSync(trainer, signals)
     triggers = Triggers(trainer, run, stats, nonfinite, checkpoints, control_sync)
     oom_splitter = OomSplitter(trainer, trained, metrics, log_once)
@@ -136,6 +138,7 @@ def _build(
         gradient_sync=gradient_sync,
         parameters=parameters,
         external_parameters=external,
+        loss_scale=loss_scale,
         nonfinite=nonfinite,
         optimizers=OptimizerTracker(trainer),
         stats=stats,

@@ -224,6 +224,8 @@ class Trace(TorchFunctionMode):
         if not outputs:
             if name in ("item", "int", "float", "index", "tolist") and isinstance(result, (int, float)):
                 self._note_number(result, first)
+        elif name == "copy" and in_place and (tag := self.tag(args[1])) is not None:
+            self.set(args[0], tag)
         elif name == "grad":
             self._note_gradients(args[0], outputs, is_property=first is not None)
         elif not _is_fresh(name, first) and (inputs := self._inputs(name, args, kwargs) if inputs is None else inputs):

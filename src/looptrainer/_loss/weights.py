@@ -43,6 +43,11 @@ if TYPE_CHECKING:
 _WRONG_WEIGHT = "Trainer gives this model's accumulated losses the wrong weight"
 
 
+def _kept(loss: torch.Tensor) -> torch.Tensor:
+    """A copy, since a CUDA graph writes the next micro-batch's loss into the same memory."""
+    return loss.detach().clone()
+
+
 @dataclass
 class Pass:
     """One pass over a window.
@@ -231,7 +236,7 @@ class LossWeights:
         assert current is not None
         with self._paused():
             if reading.trace is not None and reading.trace.tag(loss) is not None:
-                return self.weigh(loss.detach(), reading, traced=loss)
+                return self.weigh(_kept(loss), reading, traced=loss)
             if not reading.trains:
                 return self.weigh(loss, reading)
             if not reading.has_own_step:
@@ -240,7 +245,7 @@ class LossWeights:
                 return torch.stack(reading.backpropagated).sum()
             if current.inner is not None:
                 return loss.detach() * compat.own_step_log_factor(self._trainer, len(current.window.batches))
-            return self.weigh(loss.detach(), reading, term=declarations.ROW_MEAN)
+            return self.weigh(_kept(loss), reading, term=declarations.ROW_MEAN)
 
     def _paused(self) -> AbstractContextManager[None]:
         reading = self.reading
@@ -302,6 +307,9 @@ class LossWeights:
             if current.term.kind is not Kind.SCALED:
                 self._observe(loss, [current.term], [divisor], current)
             return weighted(loss, [current.term], [divisor])
+        copied = (
+            loss if term or current.term else loss.clone()
+        )  # A probe runs the model again, which may write to the same memory.
         terms = [term] if term else self._terms(loss if traced is None else traced, reading, current)
         keyed = [reading.keys.of_count(each) for each in terms]
         is_counted = current.term is None or current.term.count is not None
@@ -316,7 +324,7 @@ class LossWeights:
         if is_loss and any(each.kind not in (Kind.SCALED, Kind.WEIGHTED) for each in terms):
             current.totals.has_sums |= any(each.kind in (Kind.SUM, Kind.SHARE) for each in terms)
             self._observe(loss, terms, divisors, current)
-        return weighted(loss, terms, divisors)
+        return weighted(copied if len(terms) == 1 else loss, terms, divisors)
 
     def _terms(self, loss: torch.Tensor, reading: Reading, current: Pass) -> Sequence[Term]:
         if current.term is not None:
@@ -408,14 +416,14 @@ class LossWeights:
             with self._paused():
                 applied = 1 if reading.has_own_step else compat.training_step_factor(trainer, reading.count)
                 scaled = self.weigh(loss, reading, applied=applied)
-                reading.backpropagated.append(scaled.detach())
+                reading.backpropagated.append(_kept(scaled))
                 self._backward(compat.engine_division_undone(trainer, scaled, options), **options)
 
     def _tensor_backward(self, loss: torch.Tensor) -> torch.Tensor:
         assert self.reading is not None
         with self._paused():
             scaled = self.weigh(loss, self.reading)
-            self.reading.backpropagated.append(scaled.detach())
+            self.reading.backpropagated.append(_kept(scaled))
         return scaled
 
     def backward(self, loss: torch.Tensor, reading: Reading, retain_graph: bool) -> torch.Tensor:
@@ -430,11 +438,11 @@ class LossWeights:
             term = declared_term("labels", self._shifts) if is_mean else None
             scaled = self.weigh(loss, reading, term=term).reshape(())
             if reading.trains:
-                reading.backpropagated.append(scaled.detach())
+                reading.backpropagated.append(_kept(scaled))
                 self._hooks.backward_calls += 1
                 self._gradient_sync.note_own_backward()
                 self._backward(scaled, **({"retain_graph": True} if retain_graph else {}))
-            part = scaled.detach()
+            part = _kept(scaled)
             if reading.trace is not None:
                 reading.trace.declare(part, declarations.WEIGHTED)
         return part

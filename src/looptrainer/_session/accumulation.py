@@ -15,7 +15,7 @@ from looptrainer._loss.side_effects import side_effects_undone
 from looptrainer._session.call_weights import counts_of, possible_bases, sizes_of
 from looptrainer._session.pending import Pending
 from looptrainer._utils.modules import evaluating
-from looptrainer._utils.optimizers import needs_closure, reset_scaler
+from looptrainer._utils.optimizers import needs_closure
 from looptrainer._utils.rng import fork_rng
 from looptrainer.run import Window
 
@@ -87,7 +87,7 @@ class Accumulator:
         self.loop.loss.end_step()
         self.loop.parameters.zero_grad()
         self.loop.external_parameters.zero_grad()
-        reset_scaler(self._trainer)
+        self.loop.loss_scale.end_step()
 
     # The first half
 
@@ -158,6 +158,7 @@ class Accumulator:
         loop.nonfinite.back_up_buffers()
         loop.replay.begin_step(earlier=pending.draws)
         loop.loss.begin_step(window)
+        loop.loss_scale.begin_step(has_scaled=True)
         losses, to_mean = pending.losses, pending.unit / pending.weight
         if pending.must_be_run_whole:
             trainer.zero_gradients(loop.run)

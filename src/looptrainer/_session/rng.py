@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-import torch
 from transformers import set_seed
 
-from looptrainer._utils.rng import RNGState, fork_rng
+from looptrainer._utils.rng import RNGState, device_states, fork_rng, from_format_1, set_device_states
 from looptrainer._utils.rng_tracker import RNGTracker
 
 if TYPE_CHECKING:
@@ -50,12 +49,10 @@ class IsolatedRNG:
 
     def state(self) -> dict[str, Any]:
         """The RNG state to save. Call it inside `active`."""
-        device = self._device
-        on_device = None if device.type == "cpu" else getattr(torch, device.type).get_rng_state(device)
-        return {"host": self._rng.states(), "device": on_device}
+        return {"host": self._rng.states(), "devices": device_states(self._device)}
 
     def load(self, state: dict[str, Any]) -> None:
         """Restore what `state` returned. Call it inside `active`."""
         self._rng.set(state["host"])
-        if state["device"] is not None:
-            getattr(torch, self._device.type).set_rng_state(state["device"], self._device)
+        devices = state["devices"] if "devices" in state else from_format_1(state["device"], self._device)
+        set_device_states(self._device, devices)

@@ -149,7 +149,8 @@ class StateFile:
         _, saved, optimizer = read(folder, "weights", "optimizer")
         optional = left_out(header, model)
         weights.require_fit(model, saved, folder, optional)
-        _, registered, pending, progress = read(folder, "registered", "pending", "progress", device=trainer.args.device)
+        _, pending, progress = read(folder, "pending", "progress", device=trainer.args.device)
+        registered = codec.read(folder / FILE, "registered", trainer.args.device, self._registry.self_placing)
 
         def load() -> None:
             weights.load(model, saved, folder, optional)

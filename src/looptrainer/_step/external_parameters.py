@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from looptrainer import compat
 from looptrainer._checkpoint.registry import Registry
+from looptrainer._utils.optimizers import parameters_of
 from looptrainer.run import Run
 
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
-
-
-def _parameters(optimizer: Any) -> Iterator[torch.Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 class ExternalParameters:
@@ -63,5 +59,5 @@ class ExternalParameters:
         groups = [(optimizer, [len(group["params"]) for group in optimizer.param_groups]) for optimizer in optimizers]
         if groups != self._watched:
             inside = set(map(id, self._run.model.parameters()))
-            outside = {each: [p for p in _parameters(each) if id(p) not in inside] for each in optimizers}
+            outside = {each: [p for p in parameters_of(each) if id(p) not in inside] for each in optimizers}
             self._watched, self._outside = groups, {each: found for each, found in outside.items() if found}

@@ -12,11 +12,11 @@ from looptrainer import compat
 from looptrainer._step.buffer_backup import BufferBackup
 from looptrainer._step.external_parameters import ExternalParameters
 from looptrainer._step.gradient_norms import gradient_is_finite, gradient_norms
+from looptrainer._step.loss_scale import LossScale
 from looptrainer._step.parameters import ParameterCache
 from looptrainer._utils.callbacks import listens
 from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.logging import OnceLogger
-from looptrainer._utils.optimizers import scales_loss
 from looptrainer.run import Step
 
 if TYPE_CHECKING:
@@ -24,6 +24,16 @@ if TYPE_CHECKING:
 
 
 _MOST_IN_A_ROW = 10
+_OTHER_PRECISION = " If the model's values are too large for fp16, use bf16 or fp32."
+
+
+def _read(first: torch.Tensor, *others: Any) -> list[float]:
+    """Each as a number, with one wait for the device."""
+    if first.device.type == "cpu":
+        return [float(each.detach() if torch.is_tensor(each) else each) for each in (first, *others)]
+    tensors = [each.detach().to(first.device).reshape(()) for each in (first, *others) if torch.is_tensor(each)]
+    numbers = iter(torch.stack(tensors).tolist())
+    return [next(numbers) if torch.is_tensor(each) else float(each) for each in (first, *others)]
 
 
 def _has_labels(batch: Any) -> bool:
@@ -38,6 +48,7 @@ class NonFiniteCheck:
         mode: As `LoopOptions.nonfinite`.
         skipped: The updates skipped in this run.
         loss_is_finite: Whether the last step's loss was, on every process.
+        overflowed: Whether its gradient overflowed in fp16, on any process.
     """
 
     def __init__(
@@ -45,17 +56,18 @@ class NonFiniteCheck:
         trainer: LoopTrainer,
         parameters: ParameterCache,
         external: ExternalParameters,
+        loss_scale: LossScale,
         log_once: OnceLogger,
         require_finite_weights: Callable[[], None],
     ) -> None:
         self._trainer, self._parameters, self._external, self._log_once = trainer, parameters, external, log_once
         self._require_finite_weights, self._backup = require_finite_weights, BufferBackup(())
-        self._ranks = Collectives(trainer.accelerator)
+        self._ranks, self._loss_scale = Collectives(trainer.accelerator), loss_scale
         self._measured: list[torch.Tensor] = []
         self._norms = self._total_norm = torch.zeros(0)
         self._norm_is_for_clipping = False
         self._steps = self._in_a_row = 0
-        self._saw_labels = self._learned = False
+        self._saw_labels = self._learned = self.overflowed = False
         self.mode, self.skipped, self.loss_is_finite = trainer.loop_options.nonfinite, 0, True
 
     def state_dict(self) -> dict[str, Any]:
@@ -68,9 +80,8 @@ class NonFiniteCheck:
 
     @property
     def _checks_gradients(self) -> bool:
-        # fp16's scaler skips inside the optimizer's step, and DeepSpeed has updated during the backward pass.
-        scaler_skips = scales_loss(self._trainer) and not self._trainer._loop_overrides("optimizer_step")
-        return self.mode != "stock" and not scaler_skips and not compat.engine_updates(self._trainer)
+        # DeepSpeed has updated during the backward pass.
+        return self.mode != "stock" and not compat.engine_updates(self._trainer)
 
     def back_up_buffers(self) -> None:
         """Before a window's first forward pass."""
@@ -94,31 +105,32 @@ class NonFiniteCheck:
 
     def all_finite(self, step: Step) -> bool:
         """Just before the update. If not, it warns or raises, and puts the model's buffers back."""
+        trainer, overflow = self._trainer, self._loss_scale.overflow()
         if self.mode == "stock":
-            return True
-        trainer = self._trainer
-        # Only the first of these two reads waits for the device.
-        norm, loss = self._latest_norm().item(), torch.as_tensor(step.loss).item()
-        culprit = None if math.isfinite(norm) else self._first_not_finite()
+            self.overflowed = overflow is not None and self._ranks.any(bool(overflow))
+            return not self.overflowed
+        norm, loss, overflows = _read(self._latest_norm(), step.loss, 0 if overflow is None else overflow)
+        is_bad = not math.isfinite(norm)
+        # A high loss scale overflows as a matter of course, and then there is no culprit to look for.
+        scale_is_too_high = bool(overflows) and not self._loss_scale.is_exhausted()
+        culprit = self._first_not_finite() if is_bad and not scale_is_too_high else None
         from_loss_alone = self._checks_gradients and not self._measured  # MeZO's update is made without a gradient.
-        bad_update = (
-            culprit is not None or compat.engine_skipped(trainer) or (from_loss_alone and not math.isfinite(loss))
-        )
+        is_bad = culprit is not None or compat.engine_skipped(trainer) or (from_loss_alone and not math.isfinite(loss))
         labelled = self._learned or (math.isfinite(loss) and loss != 0) or any(map(_has_labels, step.window.batches))
-        bad_update, bad_loss, labelled = map(
-            bool, self._ranks.sum_flags([bad_update, not math.isfinite(loss), labelled])
-        )
+        flags = [is_bad or bool(overflows), not math.isfinite(loss), labelled, bool(overflows), scale_is_too_high]
+        bad_update, bad_loss, labelled, self.overflowed, scale_is_too_high = map(bool, self._ranks.sum_flags(flags))
         self.loss_is_finite, self._measured = not bad_loss, []
         self._steps += 1
         self._saw_labels |= labelled
-        self._learned |= labelled and (not bad_update or scales_loss(trainer))
+        self._learned |= labelled and not bad_update and not compat.engine_overflowed(trainer)
         if not labelled:
             self._log_once.warn("A window had no label: all were -100. Is the data cut off before its answers?")
-        if bad_update or (bad_loss and labelled):
-            self._backup.restore(everything=bad_update and not scales_loss(trainer))
+        if (bad_update and not scale_is_too_high) or (bad_loss and labelled):
+            self._backup.restore(everything=bad_update and not scale_is_too_high)
             self._require_finite_weights()  # If they are the cause, no later window can do better.
         if bad_update:
-            self._skip_or_raise(culprit)
+            if not scale_is_too_high:
+                self._skip_or_raise(culprit)
             return False
         self._in_a_row = 0
         if bad_loss and labelled and trainer.args.logging_nan_inf_filter:
@@ -137,7 +149,9 @@ class NonFiniteCheck:
         if self._steps and not self._learned and (run_ends or not self._saw_labels):
             cause = "every gradient was NaN or infinite" if self._saw_labels else "no batch had a label: all were -100"
             fix = "the data and the loss" if self._saw_labels else "the collator and the maximum length"
-            raise ValueError(f"Nothing was learnt in {self._steps} steps, as {cause}. Check {fix}.")
+            in_fp16 = self._saw_labels and (self.overflowed or compat.engine_overflowed(self._trainer))
+            more = f" fp16 may also need some more steps to lower its loss scale.{_OTHER_PRECISION}" if in_fp16 else ""
+            raise ValueError(f"Nothing was learnt in {self._steps} steps, as {cause}. Check {fix}.{more}")
 
     def _first_not_finite(self) -> str | None:
         """A norm can overflow while every value is finite, so this looks at the values."""
@@ -150,18 +164,17 @@ class NonFiniteCheck:
         return next(names, f"a parameter of shape {tuple(culprit.shape)} outside the model")
 
     def _skip_or_raise(self, culprit: str | None) -> None:
-        if scales_loss(self._trainer):  # An overflow is the scaler's way of finding its scale.
-            return
         name = next(filter(None, self._ranks.gather(culprit)), None)
-        unnamed = "The gradient" if compat.engine_updates(self._trainer) else "The loss"
+        unnamed = "The gradient" if self.overflowed or compat.engine_updates(self._trainer) else "The loss"
         cause = unnamed if name is None else f"The gradient of {name}"
         cause += f" is not finite (NaN or inf) at step {self._trainer.state.global_step + 1}"
+        cause += ", even without fp16's loss scale" if self.overflowed else ""
         self._in_a_row += 1
         if self.mode == "raise" or self._in_a_row >= _MOST_IN_A_ROW:
             streak = f", which makes {self._in_a_row} steps in a row" if self.mode == "skip" else ""
             raise RuntimeError(
                 f"{cause}{streak}. The weights are those of the last good update. "
-                "Check that step's data, or lower the learning rate."
+                f"Check that step's data, or lower the learning rate.{_OTHER_PRECISION if self.overflowed else ''}"
             )
         self.skipped += 1
         self._log_once.warn(f"{cause}, so this update is skipped.")

@@ -5,12 +5,20 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from accelerate import PartialState
 
 T = TypeVar("T")
+
+
+def _current(device: torch.device) -> AbstractContextManager[Any]:
+    """Objects travel through the current device. That is a setting of each thread, and a new one's is the first."""
+    select = getattr(getattr(torch, device.type, None), "device", None)
+    return select(device) if select and device.type != "cpu" else nullcontext()
 
 
 class Collectives:
@@ -36,7 +44,8 @@ class Collectives:
         """Every process's `value`."""
         values = [value] * self.count
         if self.count > 1:
-            dist.all_gather_object(values, value)
+            with _current(self._device):
+                dist.all_gather_object(values, value)
         return values
 
     def sum_flags(self, flags: Sequence[bool]) -> list[int]:
@@ -71,13 +80,20 @@ class Collectives:
             if anywhere:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-                dist.all_reduce(parameter.grad.div_(self.count))
+                gradient = parameter.grad.div_(self.count)
+                # NCCL takes only this process's device, and a parameter outside the model may have stayed on the CPU.
+                dist.all_reduce(exchanged := gradient.to(self._device))
+                if exchanged is not gradient:
+                    gradient.copy_(exchanged)
 
 
 def leave_group() -> None:
     """Destroy the process group, at the end of a command."""
     if dist.is_available() and dist.is_initialized():
-        dist.barrier()
+        device = PartialState().device  # A barrier would guess it, and this thread may never have set it.
+        with _current(device):
+            dist.all_reduce(arrived := torch.zeros(1, device=device))
+            arrived.item()
         dist.destroy_process_group()
         # Gloo's threads need the GIL to free their last tensors, and abort the process if Python is shutting down.
         time.sleep(0.2)

@@ -18,8 +18,10 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
-        for module, training in modes:
-            module.training = training
+        for module, training in modes:  # Parents come first.
+            if module.training != training:
+                module.train(training)  # It may do more than set the flag: transformers' swaps the Hub's kernels.
+                module.training = training
 
 
 def leaves(value: Any) -> Iterator[Any]:

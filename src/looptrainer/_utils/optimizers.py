@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,10 @@ def bare_optimizer(optimizer: Any) -> Any:
     while hasattr(optimizer, "gradient_state"):
         optimizer = optimizer.optimizer
     return optimizer
+
+
+def parameters_of(optimizer: Any) -> Iterator[torch.Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def needs_closure(optimizer: Any) -> bool:
@@ -64,16 +68,3 @@ def start_scaler(trainer: LoopTrainer) -> None:
     """Initialise fp16's scaler, which otherwise can't unscale loaded gradients before a first backward pass."""
     if scales_loss(trainer):
         trainer.accelerator.scaler.scale(torch.zeros((), device=trainer.args.device))
-
-
-def finish_scaler(trainer: LoopTrainer) -> None:
-    """Update fp16's scaler if the optimizer's step has not. Until then it refuses to unscale again."""
-    scaler = trainer.accelerator.scaler
-    if getattr(scaler, "_per_optimizer_states", None):
-        scaler.update()
-
-
-def reset_scaler(trainer: LoopTrainer) -> None:
-    """Clean up after an error, which may have interrupted the scaler in the middle of unscaling."""
-    with suppress(AssertionError):
-        finish_scaler(trainer)

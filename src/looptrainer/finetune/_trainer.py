@@ -98,7 +98,8 @@ class JobTrainer(SFTTrainer, LoopTrainer):
         self._progress_callback = progress_callback
 
     def init_state(self, run: Run) -> None:
-        registered = self._loop_parts.resumed.registered
+        read = self._loop_parts.resumed.read_registered
+        registered = read and read(())
         if registered and not self._progress_callback.has_same_evaluation(registered.get("job", {})):
             set_scores_aside(self)
 

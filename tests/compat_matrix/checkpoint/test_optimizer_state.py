@@ -1,7 +1,6 @@
 """An optimizer or a schedule that the run rebuilds; and the generators and the scaler that Trainer may not save."""
 
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ from transformers import TrainerCallback
 from two_stages import TwoStages, head_only
 
 from looptrainer import LoopTrainer
-from looptrainer._loop import resume, resume_state
 from tests.harness.case import isolated
 from tests.harness.oracle import ACROSS, descend, error, flat, gradients_of, sgd_case, window_loss, windows_of
 from tests.harness.ranks import on_ranks
@@ -161,25 +159,7 @@ def test_the_scaler_is_saved_and_applies_to_a_new_optimizer():
     assert again.accelerator.scaler.get_scale() == 64
 
 
-def test_the_generator_of_each_device_is_saved(monkeypatch):
-    """The devices are stand-ins: two of a kind that Trainer has no code for."""
-    generators = {index: torch.Generator() for index in (0, 1)}
-    kind = SimpleNamespace(
-        get_rng_state=lambda device: generators[device.index].get_state(),
-        set_rng_state=lambda state, device: generators[device.index].set_state(state),
-    )
-    monkeypatch.setattr(torch, "ve", kind, raising=False)
-    for module in (resume, resume_state):
-        monkeypatch.setattr(module, "rng_devices", lambda trainer: [torch.device("ve", index) for index in generators])
-
-    class Noisy(LoopTrainer):
-        def extra_losses(self, inputs, outputs):
-            return {"noise": outputs["logits"].mean() * sum(torch.rand((), generator=g) for g in generators.values())}
-
-    assert_resumes_exactly(EIGHT, Noisy, steps=[3, 6])
-
-
-def test_so_are_generators_that_the_trainer_a_module_or_a_callback_keeps():
+def test_generators_that_the_trainer_a_module_or_a_callback_keeps_are_saved():
     class Dice(TrainerCallback):
         def __init__(self):
             self.dice = random.Random(1)

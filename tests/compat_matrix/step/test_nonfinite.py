@@ -152,7 +152,9 @@ def test_the_scaler_of_fp16_keeps_its_own_skipping(by_hand):
             for parameter in self.model.parameters():
                 parameter.data -= 0.01 * parameter.grad
 
-    case = CASE.but(fp16=True, drive=with_scaler, gradient_accumulation_steps=1, wrap=spoiling(range(12), math.inf))
+    case = CASE.but(
+        fp16=True, drive=with_scaler, gradient_accumulation_steps=1, wrap=spoiling(range(12), math.inf), max_steps=30
+    )
     trainer = case.train(ByHand if by_hand else LoopTrainer)
     assert trainer.accelerator.scaler.get_scale() <= 2**28
     assert flat(trainer.model).isfinite().all()
