@@ -1,72 +1,137 @@
-"""Fine-tune with LoRA on the same rows under Trainer, the fastest alternatives and `LoopOptions(unpad=True)`."""
+"""Train on the same rows under Trainer or TRL, the fastest alternatives, and `LoopOptions(unpad=True)`."""
 
+import itertools
 import json
-import random
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
+import _workloads as data
 import psutil
+import tokenizers
 import torch
+import transformers
+import trl
 from _chart import draw
 from _contest import command_line, median, peak_memory, print_table, run_rounds
+from _models import SHAPES
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
-from trl import SFTConfig, SFTTrainer
 
-from looptrainer import LoopOptions, LoopTrainer, with_loop
+from looptrainer import LoopOptions, with_loop
 
 CUDA = torch.cuda.is_available()
-MODEL = "HuggingFaceTB/SmolLM2-1.7B" if CUDA else "HuggingFaceTB/SmolLM2-135M"
-DATA = Path(__file__).parents[2] / "shared" / "data"
-LONGEST, EQUAL_LENGTH, HELD_OUT = 512, 128, 4
-# The file, the batch size and the accumulation.
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One window, which every update trains on. `loss` is the model's, or one of `OTHER_LOSSES`."""
+
+    rows: Callable
+    batch_size: int
+    accumulation: int
+    loss: str = "model"
+    lora: bool = True
+
+
 WORKLOADS = {
-    "instructions 4x4": ("instructions.jsonl", 4, 4),
-    "gsm8k 2x4": ("gsm8k.jsonl", 2, 4),
-    "gsm8k 8x1": ("gsm8k.jsonl", 8, 1),
-    "equal rows 4x2": ("gsm8k.jsonl", 4, 2),
+    "system prompt": Workload(data.system_prompt, 4, 2),
+    "turns": Workload(data.turns, 2, 3),
+    "two-shot": Workload(data.two_shot, 4, 2),
+    "instructions": Workload(data.instructions, 4, 4),
+    "full fine-tuning": Workload(data.instructions, 4, 4, lora=False),
+    "equal rows": Workload(data.equal_rows, 4, 2),
+    "own loss": Workload(data.instructions, 4, 4, "own"),
+    "GRPO": Workload(data.groups_of_eight, 4, 2, "GRPO"),
+    "DPO": Workload(data.pairs, 2, 2, "DPO"),
+    "reward": Workload(data.pairs, 2, 2, "reward"),
 }
-UNPAD = {"loop_options": LoopOptions(unpad=True)}
-# The class, its arguments' class, and what is added to each.
-CONTENDERS = {
-    "Trainer": (Trainer, TrainingArguments, {}, {}),
-    "TRL": (SFTTrainer, SFTConfig, {}, {}),
-    "Trainer, batch_rebalance": (Trainer, TrainingArguments, {}, {"train_sampling_strategy": "batch_rebalance"}),
-    "TRL, padding_free": (SFTTrainer, SFTConfig, {}, {"padding_free": True}),
-    "unpad": (LoopTrainer, TrainingArguments, UNPAD, {}),
-    "TRL, unpad": (with_loop(SFTTrainer), SFTConfig, UNPAD, {}),
-}
+ALTERNATIVES = ("batch_rebalance", "padding_free")  # They are Trainer's and TRL's, and only for the model's own loss.
 
 
-def encoded(tokenizer, record):
-    """Tokenize a record, with labels on the answer only."""
-    if "question" in record:
-        prompt, answer = f"Question: {record['question']}\nAnswer:", record["answer"]
+class OwnLoss(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        logits = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
+        targets = torch.nn.functional.pad(inputs["labels"][:, 1:], (0, 1), value=-100).flatten()
+        total = torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets, label_smoothing=0.1, reduction="sum")
+        return total / num_items_in_batch
+
+
+class GivenAnswers(trl.GRPOTrainer):
+    """Generation is left out."""
+
+    def _generate_single_turn(self, prompts, *args, **kwargs):
+        return [answer if self.state.global_step else shortened(answer) for answer in self.answers], None, None
+
+
+def shortened(value):
+    """For the first update, which only warms up."""
+    if isinstance(value, str):
+        return " ".join(shortened(value.split()))
+    return value[-12 - len(value) % 8 :] if isinstance(value, list) else value
+
+
+def word_tokenizer(size):
+    """TRL's trainers take text. In this one, token 7 is the word w7."""
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{token}": token for token in range(size)}, "w2"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    words.add_special_tokens(
+        [tokenizers.AddedToken(f"w{token}", single_word=True) for token in (data.END, data.PADDING)]
+    )
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, model_input_names=["input_ids", "attention_mask"]
+    )
+    tokenizer.pad_token, tokenizer.eos_token = f"w{data.PADDING}", f"w{data.END}"
+    return tokenizer
+
+
+def text(tokens):
+    return "".join(f" w{token}" for token in tokens if token != data.END) + " "
+
+
+def set_up(contender, loss, rows, tokenizer):
+    """The trainer's class, its arguments' class, its records, and what is added to the trainer and the arguments."""
+    parts = {"processing_class": tokenizer}
+    if loss == "GRPO":
+        GivenAnswers.answers = [answer for _, answer in rows]
+        parts["reward_funcs"] = lambda completions, **_: [len(each) % 7 / 7 for each in completions]
+        settings = {"num_generations": 8, "max_completion_length": data.LONGEST, "shuffle_dataset": False}
+        return GivenAnswers, trl.GRPOConfig, [{"prompt": text(prompt)} for prompt, _ in rows[::8]], parts, settings
+    if loss in ("DPO", "reward"):
+        both = zip(rows[::2], rows[1::2], strict=True)
+        records = [{"prompt": text(prompt), "chosen": text(a), "rejected": text(b)} for (prompt, a), (_, b) in both]
+        classes = (trl.DPOTrainer, trl.DPOConfig) if loss == "DPO" else (trl.RewardTrainer, trl.RewardConfig)
+        return *classes, records, parts, {"max_length": None}
+    records = [{"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer} for prompt, answer in rows]
+    if contender == "padding_free":
+        return trl.SFTTrainer, trl.SFTConfig, records, parts, {"max_length": None, "padding_free": True}
+    settings = {"train_sampling_strategy": contender if contender == "batch_rebalance" else "sequential"}
+    parts = {"data_collator": transformers.DataCollatorForSeq2Seq(tokenizer)}
+    return OwnLoss if loss == "own" else transformers.Trainer, transformers.TrainingArguments, records, parts, settings
+
+
+def build_model(options, workload):
+    kind = (
+        transformers.AutoModelForSequenceClassification
+        if workload.loss == "reward"
+        else transformers.AutoModelForCausalLM
+    )
+    dtype = torch.bfloat16 if CUDA and workload.lora else torch.float32
+    torch.manual_seed(0)
+    config = SHAPES.get(options.model) or transformers.AutoConfig.from_pretrained(options.model)
+    config.num_labels, config.pad_token_id = 1, data.PADDING
+    if options.model in SHAPES:
+        with torch.device("cuda" if CUDA else "cpu"):
+            model = kind.from_config(config, dtype=dtype)
     else:
-        context = f"Input: {record['input']}\n" if record["input"] else ""
-        prompt, answer = f"Instruction: {record['instruction']}\n{context}Answer:", record["output"]
-    start, rest = tokenizer(prompt).input_ids, tokenizer(f" {answer}", add_special_tokens=False).input_ids
-    rest.append(tokenizer.eos_token_id)
-    return {"input_ids": (start + rest)[:LONGEST], "labels": ([-100] * len(start) + rest)[:LONGEST]}
-
-
-def rows_of(options, tokenizer):
-    """The rows to train on, and those held out."""
-    name, size, accumulation = WORKLOADS[options.workload[0]]
-    lines = (options.data / name).read_text(encoding="utf-8").splitlines()
-    rows = [encoded(tokenizer, json.loads(line)) for line in lines]
-    rows = [row for row in rows if row["labels"][-1] != -100]  # TRL would drop them.
-    random.Random(0).shuffle(rows)
-    if options.workload[0].startswith("equal"):  # Every token has a label too, so there is nothing to skip.
-        cut = (row["input_ids"][:EQUAL_LENGTH] for row in rows if len(row["input_ids"]) >= EQUAL_LENGTH)
-        rows = [{"input_ids": ids, "labels": ids} for ids in cut]
-    held_out, rest = rows[:HELD_OUT], rows[HELD_OUT:]
-    count = size * accumulation * options.updates
-    return [rest[index % len(rest)] for index in range(count)], held_out
+        model = kind.from_pretrained(options.model, config=config, dtype=dtype)
+    task = "SEQ_CLS" if workload.loss == "reward" else "CAUSAL_LM"
+    lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type=task)
+    return get_peft_model(model, lora) if workload.lora else model
 
 
 def clock():
@@ -75,16 +140,23 @@ def clock():
     return time.perf_counter()
 
 
-def floor(model, rows):
+class Clock(transformers.TrainerCallback):
+    def __init__(self):
+        self.ends = [clock()]
+
+    def on_step_end(self, args, state, control, **kwargs):
+        self.ends.append(clock())
+
+
+def floor(model, rows, loss):
     """Seconds for the matrix products that these rows can't do without, at the device's best rate for them."""
-    head = model.get_output_embeddings().weight
-    weights = [module.weight for module in model.modules() if isinstance(module, torch.nn.Linear)]
-    body = [weight for weight in weights if weight is not head]
-    tokens = sum(len(row["input_ids"]) for row in rows)
-    labels = sum(label != -100 for row in rows for label in row["labels"][1:])
-    # A frozen weight takes one product forward and one backward, and a trained one a third.
-    work = sum(weight.numel() * tokens * (6 if weight.requires_grad else 4) for weight in body)
-    weight = max(body, key=torch.numel).detach()
+    head = model.get_output_embeddings()
+    body = [module.weight for module in model.modules() if isinstance(module, torch.nn.Linear) and module is not head]
+    uses = [(weight, data.distinct_tokens(rows)) for weight in body]
+    uses += [(head.weight, sum(len(answer) for _, answer in rows))] if head else []
+    # A frozen weight takes one product forward and one backward, a trained one a third, and DPO's reference one more.
+    work = sum(2 * weight.numel() * tokens * (2 + (weight.requires_grad or loss == "DPO")) for weight, tokens in uses)
+    weight = max(body, key=torch.numel).detach().to(torch.bfloat16 if CUDA else torch.float32)
 
     def rate(inputs):
         began = clock()
@@ -93,74 +165,99 @@ def floor(model, rows):
         return 8 * len(inputs) * weight.numel() / (clock() - began)
 
     trials = (torch.randn(count, weight.shape[1]).to(weight) for count in (256, 1024, 4096))
-    return (work + 4 * head.numel() * labels) / max(statistics.median(map(rate, [each] * 7)) for each in trials)
+    return work / max(statistics.median(map(rate, [each] * 5)) for each in trials)
 
 
-def measure(options):
-    tokenizer = AutoTokenizer.from_pretrained(options.model)
-    tokenizer.pad_token, tokenizer.padding_side = tokenizer.eos_token, "right"
-    rows, held_out = rows_of(options, tokenizer)
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.bfloat16 if CUDA else torch.float32)
-    model = get_peft_model(model, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM"))
-    kind, arguments, parts, settings = CONTENDERS[options.only]
-    _, size, accumulation = WORKLOADS[options.workload[0]]
-    if arguments is SFTConfig:
-        parts, settings = {**parts, "processing_class": tokenizer}, {**settings, "max_length": None}
+def build_trainer(options, contender, workload, folder):
+    model, size = build_model(options, workload), workload.batch_size * options.scale
+    if options.data:
+        texts = data.real_texts(options.data, transformers.AutoTokenizer.from_pretrained(options.model))
     else:
-        parts = {**parts, "data_collator": DataCollatorForSeq2Seq(tokenizer)}
+        texts = data.made_up_texts(model.config.vocab_size)
+    rows = workload.rows(texts, size * workload.accumulation)
+    kind, arguments, records, parts, settings = set_up(
+        contender, workload.loss, rows, word_tokenizer(model.config.vocab_size)
+    )
+    if contender == "unpad":
+        kind, parts = with_loop(kind), {**parts, "loop_options": LoopOptions(unpad=True)}
+    args = arguments(
+        folder,
+        max_steps=1 + options.updates,
+        per_device_train_batch_size=size,
+        gradient_accumulation_steps=workload.accumulation,
+        learning_rate=2e-4 if workload.lora else 2e-5,
+        lr_scheduler_type="constant",
+        bf16=CUDA,
+        activation_checkpointing=False,  # TRL's default would slow it down.
+        dataloader_pin_memory=CUDA,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        **settings,
+    )
+    trainer = kind(model=model, args=args, train_dataset=Dataset.from_list(records), **parts)
+    collate, calls = trainer.data_collator, itertools.count()
+
+    def short_at_first(batch):
+        is_first = next(calls) < workload.accumulation
+        return collate([{key: shortened(each) for key, each in row.items()} for row in batch] if is_first else batch)
+
+    trainer.data_collator = short_at_first
+    return trainer, rows
+
+
+def measure(options, contender, workload):
+    # On a GPU, TRL scores only the labelled positions. Without this, its CPU fallback would flatter unpad.
+    trl.trainer.utils._use_triton = lambda device: True
     with tempfile.TemporaryDirectory() as folder:
-        args = arguments(
-            folder,
-            num_train_epochs=1,
-            per_device_train_batch_size=size,
-            gradient_accumulation_steps=accumulation,
-            learning_rate=5e-4,
-            bf16=CUDA,
-            use_cpu=not CUDA,
-            activation_checkpointing=False,  # TRL's default would slow it down.
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
-            **settings,
-        )
-        trainer = kind(model=model, args=args, train_dataset=Dataset.from_list(rows), **parts)
+        trainer, rows = build_trainer(options, contender, workload, folder)
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.add_callback(timer := Clock())
         loaded = (torch.cuda.memory_allocated() if CUDA else psutil.Process().memory_info().rss) / 1e9
-        began = clock()
+        if CUDA:
+            torch.cuda.reset_peak_memory_stats()
         trainer.train()
-        seconds = clock() - began
-    peak = torch.cuda.max_memory_allocated() / 1e9 if CUDA else peak_memory()
-    with torch.no_grad():
-        loss = model.eval()(**DataCollatorForSeq2Seq(tokenizer)(held_out).to(args.device)).loss.item()
-    return {"seconds": seconds, "GB above the model": peak - loaded, "final loss": loss, "floor": floor(model, rows)}
+    first, *seconds = (end - start for start, end in itertools.pairwise(timer.ends))
+    return {
+        "seconds": statistics.median(seconds),
+        "GB above the model": (torch.cuda.max_memory_allocated() / 1e9 if CUDA else peak_memory()) - loaded,
+        "last loss": trainer.state.log_history[-2]["loss"],
+        "warm-up": first,
+        "floor": floor(trainer.model, rows, workload.loss),
+    }
 
 
 def main():
     parser = command_line(__doc__)
-    parser.add_argument("--data", type=Path, default=DATA, help="the folder of instructions.jsonl and gsm8k.jsonl")
-    parser.add_argument("--model", default=MODEL, help="default: %(default)s")
+    parser.add_argument("--data", type=Path, help=f"the folder of {', '.join(data.FILES)} (default: made-up tokens)")
+    parser.add_argument("--model", default="1B" if CUDA else "135M", help=f"one on the Hub, or {', '.join(SHAPES)}")
     parser.add_argument("--workload", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--updates", type=int, default=40 if CUDA else 2, help="default: %(default)s")
-    parser.add_argument("--without", nargs="+", default=[], choices=CONTENDERS.keys() - {"Trainer", "unpad"})
+    parser.add_argument("--updates", type=int, default=6 if CUDA else 2, help="those that are timed")
+    parser.add_argument("--scale", type=int, default=2 if CUDA else 1, help="multiplies each batch size")
+    parser.add_argument("--without", nargs="+", default=[], choices=ALTERNATIVES)
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the speeds")
     options = parser.parse_args()
-    if missing := {WORKLOADS[name][0] for name in options.workload} - {path.name for path in options.data.glob("*")}:
-        sys.exit(
-            f"{options.data} has no {' or '.join(sorted(missing))}. docs/benchmarks.md says where to get the data."
-        )
+    if options.data and options.model in SHAPES:
+        sys.exit("Real data needs a model with a tokenizer, such as --model HuggingFaceTB/SmolLM2-135M.")
+    if options.data and (missing := [name for name in data.FILES if not (options.data / name).is_file()]):
+        sys.exit(f"{options.data} has no {' or '.join(missing)}. docs/benchmarks.md says where to get the data.")
     if options.only:
-        print(json.dumps(measure(options)))
+        print(json.dumps(measure(options, options.only, WORKLOADS[options.workload[0]])))
         return
     device = f"{torch.cuda.get_device_name()}, bf16" if CUDA else f"{torch.get_num_threads()} CPU cores, fp32"
-    results, contenders = {}, [name for name in CONTENDERS if name not in options.without]
-    for workload in options.workload:
-        results[workload] = runs = run_rounds(contenders, options.rounds, "--workload", workload)
+    results = {}
+    for name in options.workload:
+        others = [each for each in ALTERNATIVES if each not in options.without and WORKLOADS[name].loss == "model"]
+        results[name] = runs = run_rounds(["plain", *others, "unpad"], options.rounds, "--workload", name)
         least = statistics.median([run.pop("floor") for each in runs.values() for run in each])
-        print(f"\n{workload}, {options.model}, {device}\n")
+        print(f"\n{name}, {options.model}, {device}\n")
         print_table(runs, digits=3)
-        print(f"\nThe floor is {least:.1f} s, {least / median(runs['unpad'], 'seconds'):.0%} of unpad's time.")
+        ours = median(runs["unpad"], "seconds")
+        print(f"\nunpad is {median(runs['plain'], 'seconds') / ours:.2f} times as fast. ", end="")
+        print(f"The floor is {least:.3f} s, {least / ours:.0%} of its time.", flush=True)
         if options.chart:
-            draw(results, f"{options.model.split('/')[-1]} with LoRA, on {device}", options.chart)
+            draw(results, f"{options.model.split('/')[-1]}, on {device}", options.chart)
 
 
 if __name__ == "__main__":

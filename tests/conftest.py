@@ -63,7 +63,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def _small_pieces(monkeypatch):
     """For a tiny model padding is cheaper than another piece, so unpad=True would regroup little."""
-    monkeypatch.setattr("looptrainer._unpad.unpadder._PIECE_COST", {"cpu": 64, "other": 64})
+    monkeypatch.setattr("looptrainer._unpad.grouping._PASS_COST", {"cpu": 64, "other": 64})
 
 
 @pytest.fixture(autouse=True)

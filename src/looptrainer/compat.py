@@ -13,8 +13,10 @@ from looptrainer._compat.adapters import (
     set_adapter_state,
 )
 from looptrainer._compat.attention import (
+    ATTENTION_KEYWORD,
     attention_function,
     attention_replaced,
+    attention_restored,
     replaces_attention,
     variable_length_kernel,
 )
@@ -81,12 +83,14 @@ from looptrainer._compat.loaders import (
 from looptrainer._compat.models import (
     autocasts,
     drops_first_label,
+    in_backward_pass,
     predicts_next_token,
     processor,
     tokenizer,
     trains_plainly,
+    without_cache,
 )
-from looptrainer._compat.parallel import has_sharding_back_end, shards_sequences, splits_model
+from looptrainer._compat.parallel import has_sharding_back_end, shards_sequences, splits_layers, splits_model
 from looptrainer._compat.releases import coverage, installed
 from looptrainer._compat.reporting import (
     count_tokens_after,
@@ -211,8 +215,10 @@ from looptrainer._compat.trainer_setup import (
 )
 from looptrainer._compat.trl import (
     counters_restored,
+    defined_by,
     foreign_method,
     fuses_head,
+    is_fused_call,
     is_sft,
     library_averages_rows,
     load_subclass_state,

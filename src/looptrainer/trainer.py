@@ -38,6 +38,7 @@ from looptrainer._loss.smoothing import smoothing_corrected
 from looptrainer._metrics.aggregation import Reduction
 from looptrainer._step.loss_scale import with_loss_scale
 from looptrainer._step.oom_splitting import split_on_oom
+from looptrainer._unpad.padding_reads import again_if_padding_is_read
 from looptrainer._utils.models import saves_adapter, uncompiled
 from looptrainer._utils.modules import evaluating
 from looptrainer._utils.optimizers import learning_rate_set, needs_closure
@@ -194,6 +195,7 @@ class LoopTrainer(Trainer):
         self.end_step(run, step)
 
     @with_loss_scale
+    @again_if_padding_is_read
     @split_on_oom
     @with_true_totals
     def compute_gradients(self, run: Run, window: Window) -> torch.Tensor:
@@ -215,10 +217,10 @@ class LoopTrainer(Trainer):
             if not self._loop_end_substeps(before=batch.index):  # It is False once a callback has stopped the step.
                 break
             with (
-                batch.context(),  # With unpad, the model skips padding inside this.
                 loop.gradient_sync.micro_batch(batch),  # Processes exchange gradients on the last one only.
                 loop.replay.micro_batch(batch),  # A second pass draws the same random numbers.
                 loop.loss.micro_batch(batch) as num_items,  # Its loss gets its weight in the window.
+                batch.context(),  # With unpad, the model computes each distinct token once inside this.
             ):
                 loss = self.training_step(run.model, batch.inputs, *compat.count_argument(num_items))
                 losses.append(loop.loss.part_of_window_loss(loss))
@@ -543,9 +545,9 @@ class LoopTrainer(Trainer):
         loop.data.recount(window)
         for batch in loop.micro_batcher.split(window):
             with (
-                batch.context(),
                 loop.replay.micro_batch(batch, gradients=False),
                 loop.loss.micro_batch(batch, trains=False) as num_items,
+                batch.context(),
             ):
                 inputs = self._prepare_inputs(batch.inputs)
                 with evaluating(run.model), self.compute_loss_context_manager():

@@ -15,10 +15,11 @@ import torch
 from looptrainer._compat.features import FEATURES
 from looptrainer._compat.patching import patch_attr
 
-_NAME = "looptrainer_per_example"
-# The active function for each configuration's id. On the configuration it would be copied and saved, and a
-# thread-local won't do, since a GPU recomputes activations in another thread.
-_ACTIVE: dict[int, Callable[..., Any]] = {}
+# This names both the implementation and the keyword that brings a layer its call's function. As a keyword, the function
+# reaches a layer that is recomputed in the backward pass too, however many calls the loss has made since.
+ATTENTION_KEYWORD = _NAME = "looptrainer_attention"
+_SETTING = "_attn_implementation_internal"
+_ORIGINAL: dict[int, str | None] = {}  # By the id of each configuration whose implementation is replaced.
 
 
 def replaces_attention() -> bool:
@@ -27,7 +28,13 @@ def replaces_attention() -> bool:
 
 
 def _dispatch(module: Any, *args: Any, **kwargs: Any) -> Any:
-    return _ACTIVE[id(module.config)](module, *args, **kwargs)
+    name, attend = _ORIGINAL[id(module.config)], kwargs.pop(_NAME, None)
+    with patch_attr(module.config, _SETTING, name):  # FlashAttention's function looks its own name up.
+        return (
+            attend(name, module, *args, **kwargs)
+            if attend
+            else attention_function(name, module)(module, *args, **kwargs)
+        )
 
 
 @functools.cache
@@ -37,30 +44,44 @@ def _functions() -> Any:
 
 
 @contextmanager
-def attention_replaced(configs: Sequence[Any], attend: Callable[..., Any]) -> Iterator[None]:
-    """Inside the block, layers call `attend(original_name, module, query, key, value, mask, ...)`."""
+def attention_replaced(configs: Sequence[Any]) -> Iterator[None]:
+    """Inside the block no mask is built, and layers call the function that they are given as `ATTENTION_KEYWORD`.
+
+    It is called with the name of the model's own implementation, and then with that one's arguments.
+    """
     _functions()
     with ExitStack() as stack:
         for config in configs:
-            _ACTIVE[id(config)] = functools.partial(attend, config._attn_implementation)
-            stack.callback(_ACTIVE.pop, id(config), None)
-            stack.enter_context(patch_attr(config, "_attn_implementation_internal", _NAME))
+            if id(config) not in _ORIGINAL:
+                _ORIGINAL[id(config)] = config._attn_implementation
+                stack.callback(_ORIGINAL.pop, id(config))
+            stack.enter_context(patch_attr(config, _SETTING, _NAME))
+        yield
+
+
+@contextmanager
+def attention_restored(configs: Sequence[Any]) -> Iterator[None]:
+    """For an ordinary call inside `attention_replaced`."""
+    with ExitStack() as stack:
+        for config in configs:
+            if id(config) in _ORIGINAL:
+                stack.enter_context(patch_attr(config, _SETTING, _ORIGINAL[id(config)]))
         yield
 
 
 def attention_function(name: str | None, module: Any) -> Any:
     """The function that the layer would have called. Each model defines its own eager one."""
-    if name == "sdpa":
+    if name == "sdpa" or "flash" in (name or ""):
         return _functions()[name]
     if name not in ("eager", None):
-        raise RuntimeError(f"{name} can't be run example by example")
+        raise RuntimeError(f"{name} can't be run on a part of a row")
     base = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("transformers."))
     return sys.modules[base.__module__].eager_attention_forward
 
 
 @functools.cache
 def variable_length_kernel(device: torch.device) -> Callable[..., Any] | None:
-    """torch's causal attention over examples laid end to end, where it has one that takes a scale."""
+    """torch's causal attention over sequences laid end to end, where it has one that takes a scale."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0):
         return None
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -46,6 +47,15 @@ def trains_plainly(module: Any) -> bool:
     if "train" in vars(module) or getattr(module, "_use_kernels", False):
         return False
     return type(module).train in (torch.nn.Module.train, PreTrainedModel.train)
+
+
+def without_cache(backbone: Any) -> dict[str, bool]:
+    """The keyword that keeps it from building a cache of keys and values, if it has one."""
+    return {"use_cache": False} if "use_cache" in inspect.signature(type(backbone).forward).parameters else {}
+
+
+def in_backward_pass() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def autocasts(device: torch.device) -> bool:

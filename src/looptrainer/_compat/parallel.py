@@ -26,12 +26,17 @@ def has_sharding_back_end(trainer: LoopTrainer) -> bool:
     return bool(trainer.is_fsdp_enabled or engine_updates(trainer))
 
 
-def splits_model(trainer: LoopTrainer) -> bool:
-    """Whether processes hold parts of the model or of each row, so that a forward pass needs them all."""
+def splits_layers(trainer: LoopTrainer) -> bool:
+    """Whether the model or its rows are split between processes in any other way than by FSDP."""
     config = getattr(trainer.accelerator, "parallelism_config", None)
     by_tensor = getattr(config, "tp_enabled", False) or (getattr(trainer.model, "tp_size", None) or 1) > 1
     by_loading = getattr(trainer, "is_distributed_loading_by_transformers", False)
-    return bool(has_sharding_back_end(trainer) or by_loading or by_tensor or shards_sequences(trainer))
+    return bool(engine_updates(trainer) or by_loading or by_tensor or shards_sequences(trainer))
+
+
+def splits_model(trainer: LoopTrainer) -> bool:
+    """Whether processes hold parts of the model or of each row, so that a forward pass needs them all."""
+    return bool(trainer.is_fsdp_enabled) or splits_layers(trainer)
 
 
 def load_lost_optimizer_shards(trainer: LoopTrainer, checkpoint: str) -> None:

@@ -134,3 +134,10 @@ def is_sft(trainer: LoopTrainer) -> bool:
 def fuses_head(trainer: LoopTrainer) -> bool:
     """Whether it scores hidden states itself, given `fused_lm_head=True`, and divides by the label count."""
     return is_sft(trainer) and hasattr(sys.modules[_SFT], "add_fused_lm_head")
+
+
+def is_fused_call(keywords: Mapping[str, Any]) -> bool:
+    """Whether a call of the model asks TRL's fused head to score the tokens that `labels` names, and no others."""
+    others = ("shift_labels", "support_ids", "score_ids", "inputs_embeds", "output_router_logits")
+    is_plain = all(keywords.get(name) is None for name in others) and keywords.get("labels") is not None
+    return bool(keywords.get("fused_lm_head")) and is_plain

@@ -6,6 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,6 +22,7 @@ from looptrainer._loss.hooks import LossHooks
 from looptrainer._loss.side_effects import side_effects_undone
 from looptrainer._loss.whole_set import SetLoss
 from looptrainer._metrics.perplexity import Perplexity
+from looptrainer._step.micro_batches import Context
 from looptrainer._unpad.unpadder import Unpadder
 from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.logging import OnceLogger
@@ -127,19 +129,24 @@ class _Step:
             stack.enter_context(nullcontext() if is_real else self._metrics.redirected())
             if self.perplexity:
                 stack.enter_context(self.perplexity.measuring(model, batch, is_real))
-            inputs = batch
             if self._unpadder and loss_only:
-                inputs, context = self._unpadder.for_loss(batch)
-                stack.enter_context(context())
-            return self.set_loss.run(model, call, batch, inputs, loss_only, is_real)
+                call = partial(_inside, self._unpadder.for_loss(batch), call)
+            return self.set_loss.run(model, call, batch, loss_only, is_real)
+
+
+def _inside(context: Context, call: Callable[..., Any], *args: Any) -> Any:
+    with context():
+        return call(*args)
 
 
 def _unpadder(trainer: LoopTrainer) -> Unpadder | None:
     """Use the unpadder of the run in progress, if there is one, as it has made its trials already."""
     options, loop = trainer.loop_options, trainer._loop_active
-    if not options.unpad or options.perplexity or compat.foreign_method(trainer, "prediction_step"):
+    # A `prediction_step` of the user's may read the outputs at padding, where no trial of the loss would show it.
+    is_known = not compat.foreign_method(trainer, "prediction_step") or compat.defined_by(
+        trainer, "prediction_step", "trl"
+    )
+    if not options.unpad or options.perplexity or not is_known:
         return None
     unpadder = loop.micro_batcher.unpadder if loop else None
-    unpadder = unpadder or Unpadder(trainer, OnceLogger(enabled=trainer.is_world_process_zero()))
-    unpadder.check_trainer()
-    return unpadder
+    return unpadder or Unpadder(trainer, OnceLogger(enabled=trainer.is_world_process_zero()), LossHooks(trainer))

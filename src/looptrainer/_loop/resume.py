@@ -50,6 +50,7 @@ def state_dict(trainer: LoopTrainer, loop: LoopComponents) -> dict[str, Any]:
         "process": args.process_index,
         "device_generators": device_states(args.device),
         "attached_generators": attached_generators.of(trainer).attribute_states(),
+        "unpad": loop.micro_batcher.state_dict(),
         "seeded_order": state.seeds_order,
         "whole_set_scores": not state.best_tracker.is_outdated,
     }
@@ -102,6 +103,7 @@ def load(trainer: LoopTrainer, loop: LoopComponents) -> None:
     if saved is None:  # Trainer wrote the checkpoint.
         return
     loop.stats.load_state_dict(saved["loss"])
+    loop.micro_batcher.load_state_dict(saved["unpad"])
     state.metrics.training.load(saved["metrics"])
     compat.restore_callbacks(trainer, saved["callbacks"])
     compat.load_subclass_state(trainer, saved["subclass"], saved["place"]["shape"] == loop.data.shape)

@@ -24,6 +24,7 @@ _ADDED_IN_FORMAT_2: dict[str, Any] = {
     "process": None,
     "device_generators": [],
     "attached_generators": {},
+    "unpad": None,
     "seeded_order": False,
     "whole_set_scores": False,
 }

@@ -129,7 +129,7 @@ def _build(
         steps=StepTracker(trainer, run),
         micro_batcher=MicroBatcher(
             oom_splitter if options.split_on_oom else None,
-            Unpadder(trainer, log_once) if options.unpad else None,
+            Unpadder(trainer, log_once, hooks, weights.dry_run) if options.unpad else None,
         ),
         counter=MicroBatchCounter(trainer, parameters, stats.throughput, log_once),
         loss=LossScaler(trainer, run, weights, hooks, trained, log_once),

@@ -72,6 +72,15 @@ def untraced() -> AbstractContextManager[None]:
     return nullcontext() if trace is None else trace.paused()
 
 
+def as_rows_of(source: torch.Tensor, result: Any) -> Any:
+    """Say that the tensors in `result`, which were computed untraced, go by the rows of `source`."""
+    if (trace := _CURRENT.get()) is not None and not trace.is_paused:
+        with trace.paused():
+            for tensor in tensors_in(result):
+                trace.set(tensor, PerRow(trace.batch_of(source)))
+    return result
+
+
 class Trace(TorchFunctionMode):
     """Tags each tensor that is computed from the batch. It reads no value from the device, and keeps no tensor alive.
 

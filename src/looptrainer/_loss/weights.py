@@ -111,6 +111,7 @@ class LossWeights:
         self._backward = trainer.accelerator.backward
         self._skipped = SkippedModules(trainer, lambda: run.model)
         self._has_changed = False
+        self._dry_run_values: list[Any] | None = None
         self._compared_lengths: set[int] = set()
         self._has_replicas = self._ranks.count > 1 or trainer.args.n_gpu > 1
         self.trace = Trace(self._shifts)
@@ -226,6 +227,16 @@ class LossWeights:
             yield
         trace.on_backward = None
 
+    @contextmanager
+    def dry_run(self) -> Iterator[list[Any]]:
+        """For an extra call of the loss. What it backpropagates or returns as a metric only goes into this list."""
+        self._dry_run_values = values = list[Any]()
+        before, self._reader.observe = self._reader.observe, values.append
+        try:
+            yield values
+        finally:
+            self._reader.observe, self._dry_run_values = before, None
+
     def skipping_backbones(self) -> AbstractContextManager[None]:
         return self._skipped.skipped(self.trace, self._hooks.loss_fn)
 
@@ -253,7 +264,9 @@ class LossWeights:
 
     def _keep_metric(self, name: str, value: Any, is_term: bool) -> None:
         """It waits until the loss has been weighted, because that must be first to exchange counts."""
-        if self.reading is not None and not self.is_probing:
+        if self._dry_run_values is not None:
+            self._dry_run_values.append(value)
+        elif self.reading is not None and not self.is_probing:
             self.reading.metrics.append((name, value.detach() if torch.is_tensor(value) else value, is_term))
 
     def metric_weight(self, value: Any) -> Any:

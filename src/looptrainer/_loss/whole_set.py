@@ -124,15 +124,13 @@ class SetLoss:
         is_settled = self._reduction is not None or (self._inner is not None and not hooks.names)
         self._traces, self._can_read = not (cannot_trace or is_settled), True
 
-    def run(
-        self, model: Any, step: Callable[[Any, bool], Any], batch: Any, inputs: Any, loss_only: bool, is_real: bool
-    ) -> Any:
-        """Return `step(inputs, loss_only)`. `inputs` are `batch`, or its rows without padding.
+    def run(self, model: Any, step: Callable[[Any, bool], Any], batch: Any, loss_only: bool, is_real: bool) -> Any:
+        """Return `step(batch, loss_only)`.
 
         Its loss is added to the set's if it `is_real`. It is read in any case, as a probe may need every process.
         """
         trainer, self._called.model, source = self._trainer, model, copy.copy(batch)  # The loss may pop the labels.
-        trace = Trace(self._shifts) if self._traces and inputs is batch else None
+        trace = Trace(self._shifts) if self._traces else None
         with ExitStack() as stack:
             stack.enter_context(compat.shown_as_whole_window(trainer, 1, marks_processes=trace is not None))
             count = compat.evaluation_count(trainer, source, self._shifts) if self._inner is None else None
@@ -141,11 +139,11 @@ class SetLoss:
             unweighted = stack.enter_context(trainer._loop_state.metrics.target.deferring())
             reading = Reading(source, 0, count, trace, trains=False, rerun=lambda rows: step(rows, True)[0])
             if trace is None:
-                outputs = step(inputs, loss_only)
+                outputs = step(batch, loss_only)
             else:
                 stack.enter_context(self._watching(model, trace, reading))
                 with trace.running():
-                    outputs = step(inputs, loss_only)
+                    outputs = step(batch, loss_only)
             terms = None if outputs[0] is None else self._terms_of_loss(outputs[0], reading)
         if is_real and outputs[0] is not None:
             self._figures[_LOSS].add(outputs[0], terms, self._whole(source, self._reduction), source)

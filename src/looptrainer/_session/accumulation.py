@@ -180,9 +180,8 @@ class Accumulator:
         if loss_fn is None:
             yield
             return
-        hooks, batcher, unpadder = self.loop.loss_hooks, self.loop.micro_batcher, self.loop.micro_batcher.unpadder
-        hooks.loss_fn, batcher.unpadder = loss_fn, None
+        self.loop.loss_hooks.loss_fn = loss_fn
         try:
             yield
         finally:
-            hooks.loss_fn, batcher.unpadder = None, unpadder
+            self.loop.loss_hooks.loss_fn = None

@@ -131,6 +131,7 @@ class StateFile:
             "schedule": {key: each for key, each in trainer.lr_scheduler.state_dict().items() if not callable(each)},
             "scaler": None if scaler is None else scaler.state_dict(),
             "loss": loop.stats.state_dict(),
+            "unpad": loop.micro_batcher.state_dict(),
             "metrics": self._metrics.training.state(),
             "outside": loop.external_parameters.state_dict(),
             "callbacks": compat.callback_states(trainer),
@@ -176,6 +177,7 @@ class StateFile:
         if progress["scaler"]:
             trainer.accelerator.scaler.load_state_dict(progress["scaler"])
         loop.stats.load_state_dict(progress["loss"])
+        loop.micro_batcher.load_state_dict(progress.get("unpad"))
         self._metrics.training.load(progress["metrics"])
         loop.external_parameters.load_state_dict(progress["outside"])
         compat.restore_callbacks(trainer, progress["callbacks"])

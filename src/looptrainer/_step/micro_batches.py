@@ -80,9 +80,16 @@ class MicroBatcher:
         smaller = self.oom_splitter.pieces(window) if self.oom_splitter else None
         if self.unpadder is None:
             return smaller or as_drawn(window)
-        self.unpadder.check_trainer()
         # Pieces that a lack of memory has called for are not regrouped.
-        return self.unpadder.with_padding(smaller) if smaller else self.unpadder.pieces(window)
+        return self.unpadder.in_given_pieces(smaller) if smaller else self.unpadder.pieces(window)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """What unpad has decided by what it has met, and that a resumed run must decide alike."""
+        return self.unpadder.state_dict() if self.unpadder else None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if self.unpadder and state:
+            self.unpadder.load_state_dict(state)
 
     def end_step(self) -> None:
         """Let go of the pieces that were kept for a replay."""

@@ -11,7 +11,7 @@ import torch
 from transformers import PretrainedConfig
 
 from looptrainer import compat
-from looptrainer._utils.models import core_model, saves_adapter
+from looptrainer._utils.models import core_model
 
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
@@ -37,7 +37,7 @@ def task_of(trainer: LoopTrainer) -> Task | None:
     if (
         not forward_class.__module__.startswith("transformers.")
         or model.config.is_encoder_decoder
-        or not _embeds_tokens(model)
+        or not embeds_tokens(model)
     ):
         return None
     if compat.predicts_next_token(trainer):
@@ -46,7 +46,7 @@ def task_of(trainer: LoopTrainer) -> Task | None:
     return None if "_loss_function" in vars(model) else next(named, None)
 
 
-def _embeds_tokens(model: Any) -> bool:
+def embeds_tokens(model: Any) -> bool:
     try:
         return torch.is_tensor(getattr(model.get_input_embeddings(), "weight", None))
     except NotImplementedError:
@@ -72,17 +72,16 @@ def _settings(model: Any) -> Iterator[tuple[str, Any]]:
         yield from within(vars(config))
 
 
-def batch_dependence(trainer: LoopTrainer) -> str | None:
+def batch_dependence(model: Any) -> str | None:
     """Why a row's gradient depends on the other rows of its batch or on its place there, if it does."""
-    model = core_model(trainer)
     names = {name for name, _ in _settings(model)}
-    if "output_router_logits" in names or getattr(trainer, "aux_loss_enabled", False):
+    if "output_router_logits" in names:
         return "the router's loss is taken over a whole micro-batch"
     if any(isinstance(module, torch.nn.modules.batchnorm._BatchNorm) for module in model.modules()):
         return "batch normalisation mixes the rows of a micro-batch"
     if sparse := sorted(filter(_SPARSE_ATTENTION.match, names)):
         return f"the model's attention goes by blocks or picks its tokens ({sparse[0]})"
-    for config in trainer.model.peft_config.values() if saves_adapter(trainer.model) else ():
+    for config in getattr(model, "peft_config", {}).values():
         if config.peft_type not in _PLAIN_ADAPTERS or getattr(config, "alora_invocation_tokens", None):
             return f"the adapter ({type(config).__name__}) may not treat each token alike"
     return None
@@ -112,6 +111,11 @@ def has_dynamic_rope(model: Any) -> bool:
 def has_recurrent_state(model: Any) -> bool:
     """Whether a convolution or a recurrence runs along the row, so that left padding can affect the output."""
     return bool(getattr(model, "_is_stateful", False)) or any(isinstance(m, torch.nn.Conv1d) for m in model.modules())
+
+
+def has_dropout(model: Any) -> bool:
+    rates = (value for name, value in _settings(model) if "drop" in name and type(value) is float)
+    return any(rates) or any(isinstance(module, torch.nn.Dropout) and module.p > 0 for module in model.modules())
 
 
 def padding_token(model: Any) -> int | None:

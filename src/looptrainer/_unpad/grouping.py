@@ -1,39 +1,73 @@
-"""Divide a window's rows into groups, each of which becomes one forward pass."""
+"""Divide rows into groups, each of which becomes one forward pass."""
 
 from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
 from looptrainer._unpad.rows import Row
+
+# Tokens times the hidden size, of the padding that costs as much as one more pass.
+_PASS_COST = {"cpu": 2**16, "other": 2**21}
+# A row keeps its own copy of a shared prefix's keys and values, which is this share of what a token takes in memory.
+_KEYS_AND_VALUES = 1 / 8
 
 
 @dataclass(frozen=True)
 class Group:
-    """The rows of one forward pass. They are concatenated if `flat`, and otherwise padded."""
+    """The rows of one forward pass. They are laid out as a prefix tree if `flat`, and otherwise padded.
+
+    Attributes:
+        tokens: Those that the pass computes.
+    """
 
     rows: tuple[Row, ...]
     flat: bool
+    tokens: int
 
 
-def packed(rows: Sequence[Row], budget: int) -> list[Group]:
-    """Pack rows into few flat groups of similar size, each within `budget` tokens. Every row must fit alone."""
-    for count in itertools.count(-(-sum(map(len, rows)) // budget)):
-        groups: list[list[Row]] = [[] for _ in range(count)]
-        sizes = [(0, index) for index in range(count)]
-        for row in sorted(rows, key=len, reverse=True):
-            size, emptiest = sizes[0]
-            groups[emptiest].append(row)
-            heapq.heapreplace(sizes, (size + len(row), emptiest))
-        if all(size <= budget for size, _ in sizes):
+def _subtrees(ordered: Iterable[tuple[Row, int]], budget: int) -> list[tuple[Group, float]]:
+    """Neighbours that share a prefix stay together while they fit. Each group is with its memory, in tokens."""
+    found: list[tuple[Group, float]] = []
+    for row, common in ordered:
+        more = len(row) - common + common * _KEYS_AND_VALUES
+        if common and found[-1][1] + more <= budget:
+            group, memory = found[-1]
+            found[-1] = Group((*group.rows, row), True, group.tokens + len(row) - common), memory + more
+        else:
+            found.append((Group((row,), True, len(row)), len(row)))
+    return found
+
+
+def packed(ordered: Iterable[tuple[Row, int]], budget: int, preferred: int) -> list[Group]:
+    """Few flat groups of similar size, from rows in tree order, each with the tokens that it shares with the last.
+
+    A group stays within `preferred` tokens, or within `budget` if that keeps a prefix from being computed again.
+    """
+    subtrees = sorted(_subtrees(ordered, budget), key=lambda each: each[1], reverse=True)
+    large, small = [each for each, size in subtrees if size > preferred], [x for x in subtrees if x[1] <= preferred]
+    for count in itertools.count(int(-(-sum(size for _, size in small) // preferred))):
+        bins: list[list[Group]] = [[] for _ in range(count)]
+        sizes = [(0.0, index) for index in range(count)]
+        for group, size in small:
+            filled, emptiest = sizes[0]
+            bins[emptiest].append(group)
+            heapq.heapreplace(sizes, (filled + size, emptiest))
+        if all(size <= preferred for size, _ in sizes):
             break
-    return [Group(tuple(group), flat=True) for group in groups if group]
+    return large + [
+        Group(tuple(row for each in groups for row in each.rows), True, sum(each.tokens for each in groups))
+        for groups in filter(None, bins)
+    ]
 
 
-def by_length(rows: Sequence[Row], budget: int, slack: int) -> list[Group]:
-    """Groups of similar rows, each with at most `budget` tokens once padded, of which at most `slack` are padding."""
+def by_length(rows: Sequence[Row], budget: int, hidden_size: int, device: torch.device) -> list[Group]:
+    """Groups of similar rows, each with at most `budget` tokens once padded, and no more padding than a pass costs."""
+    slack = _PASS_COST["cpu" if device.type == "cpu" else "other"] // hidden_size
     groups: list[list[Row]] = []
     width = padding = 0
     for row in sorted(rows, key=len, reverse=True):
@@ -42,7 +76,7 @@ def by_length(rows: Sequence[Row], budget: int, slack: int) -> list[Group]:
             groups.append([])
             width, padding = len(row), 0
         groups[-1].append(row)
-    return [Group(tuple(group), flat=False) for group in groups]
+    return [Group(tuple(group), False, len(group) * len(group[0])) for group in groups]
 
 
 def divided(groups: Sequence[Group], count: int) -> list[Group]:

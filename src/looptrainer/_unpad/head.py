@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 from transformers.modeling_outputs import CausalLMOutput
 
 from looptrainer import compat
-from looptrainer._loss.trace import declare_reduction, untraced
+from looptrainer._loss.terms import Kind, Term
+from looptrainer._loss.trace import as_rows_of, declare_reduction, declare_term, untraced
+from looptrainer._unpad.host import on_device, on_host
 from looptrainer._unpad.rows import IGNORED
 
 _LOGITS_AT_ONCE = {"cpu": 2**24, "other": 2**27}
@@ -43,17 +46,23 @@ class Head:
 
 
 class _WithGradients(torch.autograd.Function):
-    """Attaches gradients that are computed already to a scalar, for autograd to pass on to `sources`."""
+    """Attaches the gradients of `seed` times a scalar to that scalar, for autograd to pass on to `sources`."""
 
     @staticmethod
-    def forward(context: Any, value: torch.Tensor, gradients: Sequence[Any], *sources: torch.Tensor) -> torch.Tensor:
+    def forward(context: Any, value: torch.Tensor, seed: Any, gradients: Sequence[Any], *sources: Any) -> torch.Tensor:
+        context.seed = seed
         context.save_for_backward(*gradients)
         return value.clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, factor: torch.Tensor) -> tuple[Any, ...]:
-        return None, None, *(each if each is None else each * factor.to(each.device) for each in context.saved_tensors)
+        def scaled(gradient: torch.Tensor) -> Any:
+            # The factor may be beyond half precision's range, and a GPU would round it to that before multiplying.
+            wide = gradient.float() if gradient.dtype == torch.float16 else gradient
+            return (wide * (factor / context.seed).to(gradient.device)).to(gradient.dtype)
+
+        return None, None, None, *(None if each is None else scaled(each) for each in context.saved_tensors)
 
 
 def _chunk_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -65,10 +74,14 @@ def _chunk_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
     return (totals.log() - target_logits).sum()
 
 
-def summed_loss(head: Head, project: Callable[..., Any], hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+def summed_loss(
+    head: Head, project: Callable[..., Any], hidden: torch.Tensor, targets: torch.Tensor, seed: Any
+) -> torch.Tensor:
     """The summed cross-entropy of `hidden` against `targets`, computed in chunks.
 
-    Each chunk is backpropagated through the head at once, so its logits are neither kept nor computed twice.
+    Each chunk is backpropagated through the head at once, so its logits are neither kept nor computed twice. In fp16
+    that pass must have the size that the real one would have, or no loss scale could keep it from overflowing. So it is
+    made for `seed` times the loss, which should be about what the loss will be multiplied by.
     """
     trains = torch.is_grad_enabled()
     parameters = [parameter for parameter in head.module.parameters() if parameter.requires_grad and trains]
@@ -80,35 +93,45 @@ def summed_loss(head: Head, project: Callable[..., Any], hidden: torch.Tensor, t
         logits = head.finish(project(chunk.requires_grad_(trains)[None]).squeeze(0))
         losses.append(_chunk_loss(logits.detach(), wanted))
         if trains:
-            first, *rest = torch.autograd.grad(logits, [chunk, *parameters], logits.detach(), allow_unused=True)
+            outer = logits.detach().mul_(seed.to(logits.device)) if torch.is_tensor(seed) else logits.detach()
+            first, *rest = torch.autograd.grad(logits, [chunk, *parameters], outer, allow_unused=True)
             hidden_grads.append(first)
             parameter_grads = [
                 new if old is None else old.add_(new) for old, new in zip(parameter_grads, rest, strict=True)
             ]
-            del rest
+            del rest, outer
         del logits
     total = torch.stack(losses).sum()
     if not trains:
         return total
     attach: Callable[..., torch.Tensor] = _WithGradients.apply
-    return attach(total, [torch.cat(hidden_grads), *parameter_grads], hidden, *parameters)
+    return attach(total, seed, [torch.cat(hidden_grads), *parameter_grads], hidden, *parameters)
 
 
-def _labelled(labels: Any) -> tuple[tuple[torch.Tensor, ...], torch.Tensor] | None:
-    """The positions that predict a label, and those labels."""
-    if labels is None:
+def _labelled(labels: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The flat positions that predict a label, and those labels. Both are in main memory."""
+    if not torch.is_tensor(labels) or labels.ndim != 2:
         return None
-    where = labels[:, 1:].ne(IGNORED).nonzero(as_tuple=True)
-    return (where, labels[:, 1:][where]) if len(where[0]) else None
+    following = pad(on_host([labels])[0][:, 1:], (0, 1), value=IGNORED).flatten()
+    where = following.ne(IGNORED).nonzero()[:, 0]
+    return (where, following[where]) if len(where) else None
 
 
-def _picked(hidden: torch.Tensor, labels: torch.Tensor, where: tuple[torch.Tensor, ...]) -> torch.Tensor:
+def _picked(hidden: torch.Tensor, labels: torch.Tensor, where: torch.Tensor) -> torch.Tensor:
     if hidden.shape[:-1] != labels.shape:
         raise RuntimeError(f"unpad=True found hidden states of shape {tuple(hidden.shape)} for {tuple(labels.shape)}.")
-    return hidden.flatten(0, 1).index_select(0, (where[0] * labels.shape[1] + where[1]).to(hidden.device))
+    return hidden.flatten(0, 1).index_select(0, on_device(where, hidden.device))
 
 
-def labelled_loss(model: Any, head: Head) -> AbstractContextManager[None]:
+def _seed(scaler: Any, hidden: torch.Tensor, divisor: Any) -> Any:
+    """The loss scale over the label count, in fp16. Any other precision has range enough, and takes 1."""
+    if not torch.is_grad_enabled() or (scaler is None and hidden.dtype != torch.float16):
+        return 1
+    weight = torch.ones((), device=hidden.device) / (divisor.to(hidden.device) if torch.is_tensor(divisor) else divisor)
+    return weight if scaler is None else scaler.scale(weight)
+
+
+def labelled_loss(model: Any, head: Head, scaler: Any) -> AbstractContextManager[None]:
     """Patch the model so that, given labels, it returns the chunked loss and no logits.
 
     Its own `forward` still runs, and the loss is made in its call of the head, where autocast is on.
@@ -117,14 +140,18 @@ def labelled_loss(model: Any, head: Head) -> AbstractContextManager[None]:
 
     @functools.wraps(forward)
     def patched_forward(*args: Any, **kwargs: Any) -> Any:
-        if (found := _labelled(kwargs.get("labels"))) is None:
+        with untraced():
+            found = _labelled(kwargs.get("labels"))
+        if found is None:
             return forward(*args, **kwargs)
         labels, count, (where, targets) = kwargs.pop("labels"), kwargs.pop("num_items_in_batch", None), found
         sums = []
 
         def score(hidden: torch.Tensor) -> torch.Tensor:
             with untraced():
-                sums.append(summed_loss(head, project, _picked(hidden, labels, where), targets))
+                seed = _seed(scaler, hidden, count if head.uses_count and count is not None else len(targets))
+                picked, wanted = _picked(hidden, labels, where), on_device(targets, hidden.device)
+                sums.append(summed_loss(head, project, picked, wanted, seed))
             return hidden.new_zeros(len(hidden), 1, head.width)
 
         with compat.forward_replaced(head.module, score):
@@ -140,22 +167,41 @@ def labelled_loss(model: Any, head: Head) -> AbstractContextManager[None]:
 
 
 def labelled_states(model: Any) -> AbstractContextManager[None]:
-    """Patch the model so that TRL's fused head, which is chunked already, gets the labelled positions only."""
+    """Patch the model so that TRL's fused head, which is chunked already, scores the labelled positions only.
+
+    On a GPU it does that by itself.
+    """
     forward, backbone = model.forward, model.base_model
-    states_of = backbone.forward
 
     @functools.wraps(forward)
     def patched_forward(*args: Any, **kwargs: Any) -> Any:
-        if backbone is model or not kwargs.get("fused_lm_head") or (found := _labelled(kwargs.get("labels"))) is None:
+        labels: Any = kwargs.get("labels")
+        with untraced():
+            applies = compat.is_fused_call(kwargs) and backbone is not model and labels.device.type == "cpu"
+            found = _labelled(labels) if applies else None
+        if found is None:
             return forward(*args, **kwargs)
-        labels, (where, targets) = kwargs["labels"], found
+        states_of, (where, targets) = backbone.forward, found
 
         def backbone_forward(*args: Any, **kwargs: Any) -> Any:
             outputs = states_of(*args, **kwargs)
             outputs.last_hidden_state = _picked(outputs.last_hidden_state, labels, where)[None]
             return outputs
 
-        with compat.forward_replaced(backbone, backbone_forward):
-            return forward(*args, **kwargs, shift_labels=targets[None])
+        def padded(scores: torch.Tensor) -> Any:
+            zeros = scores.new_zeros(labels.numel(), *scores.shape[2:])
+            return zeros.index_copy(0, where, scores[0]).unflatten(0, labels.shape)[:, :-1]
+
+        with untraced(), compat.forward_replaced(backbone, backbone_forward):
+            outputs = forward(*args, **kwargs, shift_labels=targets[None])
+            by_token = {name: padded(each) for name, each in outputs.items() if torch.is_tensor(each) and each.ndim}
+        for name, scores in by_token.items():
+            outputs[name] = as_rows_of(labels, scores)
+        outputs["label_mask"] = labels[:, 1:] != IGNORED
+        if kwargs.get("num_items_in_batch") is None:
+            declare_reduction(outputs.loss, "labels")
+        else:
+            declare_term(outputs.loss, Term(Kind.SHARE))
+        return outputs
 
     return compat.forward_replaced(model, patched_forward)

@@ -13,6 +13,7 @@ import torch
 from torch.nn.functional import linear
 
 from looptrainer import compat
+from looptrainer._unpad.trials import relative_error
 
 
 class _Lora(torch.autograd.Function):
@@ -27,9 +28,10 @@ class _Lora(torch.autograd.Function):
         return linear(rows, base.weight, base.bias).addmm_(low_rank, up.T.to(low_rank.dtype))
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
         lora_input, low_rank, down, up, weight = (each.to(gradient.dtype) for each in context.saved_tensors)
+        if torch.is_grad_enabled():  # The gradient is to be differentiated again, and what was saved has no graph.
+            low_rank = linear(lora_input, down) * context.scale
         needs_rows, needs_dropped, *_ = context.needs_input_grad
         grad_low_rank = (gradient @ up).mul_(context.scale)
         grad_rows = gradient @ weight if needs_rows else None
@@ -45,7 +47,7 @@ class _Lora(torch.autograd.Function):
         )
 
 
-def _is_plain_linear(module: Any) -> bool:
+def is_plain_linear(module: Any) -> bool:
     """Whether this is an ordinary `nn.Linear` without hooks, so that its `forward` can be bypassed."""
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     plain = type(module) is torch.nn.Linear and type(module.weight) is torch.nn.Parameter
@@ -57,7 +59,7 @@ def _parts(layer: Any) -> tuple[Any, Any, Any, float] | None:
     if (parts := compat.plain_lora(layer)) is None:
         return None
     base, (_, down, up, _) = layer.base_layer, parts
-    if not all(map(_is_plain_linear, (base, down, up))) or up.bias is not None:
+    if not all(map(is_plain_linear, (base, down, up))) or up.bias is not None:
         return None
     return None if base.weight.requires_grad or (base.bias is not None and base.bias.requires_grad) else parts
 
@@ -85,13 +87,16 @@ def _forward(layer: Any, inputs: torch.Tensor, *args: Any, **kwargs: Any) -> Any
 
 
 def matches_peft(layer: Any, tolerance: float) -> bool:
-    """Whether the fused layer gives the installed PEFT's result. B starts at zero, so a random one is used."""
+    """Whether the fused layer gives the installed PEFT's result and gradients. B starts at zero, so it is made up."""
     if (parts := _parts(layer)) is None:
         return False
-    inputs, up = torch.randn(2, 3, layer.base_layer.in_features).to(layer.base_layer.weight), parts[2]
+    inputs, up = torch.randn(2, 3, layer.base_layer.in_features).to(layer.base_layer.weight).requires_grad_(), parts[2]
     with compat.weight_replaced(up, torch.randn_like(up.weight)):
-        expected, got = layer(inputs).float(), _forward(layer, inputs).float()
-    return bool((got - expected).norm() <= expected.norm() * tolerance)
+        outputs = layer(inputs), _forward(layer, inputs)
+        sources = [each for each in (inputs, parts[1].weight, up.weight) if each.requires_grad]
+        gradients = (torch.autograd.grad(each, sources, outputs[0].detach().tanh()) for each in outputs)
+        pairs = [outputs, *zip(*gradients, strict=True)]
+    return all(relative_error(got, expected) <= tolerance for expected, got in pairs)
 
 
 @contextmanager

@@ -1,25 +1,40 @@
-"""`Unpadder`: turn a window into micro-batches without padding that give the same gradient."""
+"""`Unpadder`: run a window so that each distinct token is computed once, with the same gradient.
+
+Under any loss, each backbone lays out the rows of its own calls (`backbone.py`), and the loss is watched for reading
+padding (`padding_reads.py`). Where the loss is the model's, the window's rows are regrouped first (`regrouping.py`),
+and logits are computed only where there is a label (`head.py`).
+"""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from looptrainer import compat
+from looptrainer._loss.hooks import LossHooks
 from looptrainer._step.micro_batches import Context, Piece, as_drawn
-from looptrainer._unpad.architectures import has_dynamic_rope
-from looptrainer._unpad.grouping import Group, by_length, divided, packed
+from looptrainer._unpad.architectures import updates_in_backward
+from looptrainer._unpad.grouping import Group, divided
+from looptrainer._unpad.head import labelled_states
+from looptrainer._unpad.host import on_host
 from looptrainer._unpad.layouts import Layout
-from looptrainer._unpad.optimizations import Optimizations, unsupported_reason
-from looptrainer._unpad.rows import Batch, NotExact, Row, check_batch_format, find_rows
+from looptrainer._unpad.logits import real_logits
+from looptrainer._unpad.lora import fused
+from looptrainer._unpad.loss_probes import fusable_lora_layers
+from looptrainer._unpad.messages import Messages
+from looptrainer._unpad.models import Models
+from looptrainer._unpad.padding_reads import DryRun, PaddingReads, masks_of
+from looptrainer._unpad.regrouping import Regrouper, has_models_loss
+from looptrainer._unpad.rows import BY_TOKEN, Batch, NotExact
 from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.logging import OnceLogger
+from looptrainer._utils.models import core_model, uncompiled
 from looptrainer._utils.modules import Fingerprint
 from looptrainer.run import Window
 
@@ -27,183 +42,191 @@ if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
 
 
-# Tokens times the hidden size, for each thread. Smaller pieces slow a CPU's products; larger ones only take memory.
-_CPU_PIECE, _FEWEST_TOKENS = 3 * 2**16, 256
-# Tokens times the hidden size, of the padding that costs as much as one more piece.
-_PIECE_COST = {"cpu": 2**16, "other": 2**21}
-
-
-@dataclass
-class _Grouping:
-    """How one window's rows are regrouped.
-
-    Attributes:
-        layouts: The layout for flat groups under `True`, and for padded ones under `False`.
-    """
-
-    groups: list[Group]
-    layouts: dict[bool, Layout]
+def _unsupported_reason(trainer: LoopTrainer) -> str | None:
+    if compat.splits_layers(trainer) or trainer.args.n_gpu > 1:
+        return "of the ways to use several devices, only DDP and FSDP are supported"
+    if trainer.args.torch_compile or uncompiled(trainer.model) is not trainer.model:
+        return "a compiled model would be compiled again for each new shape"
+    return None
 
 
 class Unpadder:
     """Picks the cheapest exact way to run each window, and logs its choice once."""
 
-    def __init__(self, trainer: LoopTrainer, log_once: OnceLogger) -> None:
-        self._trainer, self._log_once, self._ranks = trainer, log_once, Collectives(trainer.accelerator)
+    def __init__(
+        self, trainer: LoopTrainer, log_once: OnceLogger, hooks: LossHooks, dry_run: DryRun | None = None
+    ) -> None:
+        self._trainer, self._hooks, self._ranks = trainer, hooks, Collectives(trainer.accelerator)
+        self._messages = Messages(log_once)
+        self.reads = PaddingReads(trainer, hooks, dry_run, self._messages)
+        self._models = Models(trainer, self.reads, self._messages)
         self._unsupported: str | None = None
+        self._has_models_loss = self._has_own_step = self._trl_prepares = False
         self._cache: list[tuple[Fingerprint, list[Group], list[Piece]]] = []
 
     def check_trainer(self) -> None:
-        """Check the trainer before each window and evaluation, as a loss may be assigned to it at any time."""
-        self._unsupported = unsupported_reason(self._trainer)
+        """Before each window and evaluation, as a loss may be assigned to the trainer at any time."""
+        trainer = self._trainer
+        self._unsupported = _unsupported_reason(trainer) or self._parameter_hooks
+        self._has_models_loss = self._hooks.loss_fn is None and has_models_loss(trainer)
+        self._has_own_step = (
+            bool(compat.foreign_method(trainer, "training_step")) and not trainer._loop_state.evaluating
+        )
+        self._trl_prepares = compat.defined_by(trainer, "_prepare_inputs", "trl")
+        self._unsupported = self._unsupported or self._models.find(self._hooks.loss_fn)
 
     def forget(self) -> None:
         """Drop the cached pieces, at the end of a step."""
         self._cache = []
 
-    @cached_property
-    def _probed(self) -> Optimizations | str:
-        try:
-            return Optimizations(self._trainer)
-        except NotExact as error:
-            return str(error)
+    def state_dict(self) -> dict[str, Any]:
+        return {"refused": self.reads.refused, "most_tokens": self._models.timings()}
 
-    def _optimizations(self, batches: Sequence[Any]) -> Optimizations | None:
-        try:
-            found = self._unsupported or self._probed
-            if isinstance(found, str):
-                raise NotExact(found)
-            check_batch_format(batches, found.task)
-        except NotExact as error:
-            self._log_once.warn(f"unpad=True takes the plain path, as {error}.")
-            return None
-        return found
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.reads.refused, self._models.saved_timings = dict(state["refused"]), dict(state["most_tokens"])
+
+    # What is tried once
+
+    @cached_property
+    def _parameter_hooks(self) -> str | None:
+        has_hooks = not self._trainer.is_fsdp_enabled and updates_in_backward(self._trainer.model)
+        return "a hook on the parameters acts in each backward pass" if has_hooks else None
+
+    @cached_property
+    def _lora_layers(self) -> list[Any]:
+        """FSDP's weights are only whole inside their own layer's call."""
+        return [] if self._trainer.is_fsdp_enabled else fusable_lora_layers(self._trainer)
+
+    @cached_property
+    def _known_loss(self) -> Regrouper | None:
+        if not self._trainer.is_fsdp_enabled and (backbone := self._models.backbone_of(core_model(self._trainer))):
+            with suppress(NotExact):
+                return Regrouper(self._trainer, backbone)
+        return None
+
+    def _regrouper(self, batches: Sequence[Any]) -> Regrouper | None:
+        """`None` unless these batches' loss is the model's own, and is known."""
+        regrouper = self._known_loss if self._has_models_loss and not self._unsupported else None
+        if regrouper is not None and not regrouper.suits(batches):
+            regrouper = None
+        self._messages.skips_logits = regrouper is not None and regrouper.skips_logits
+        return regrouper
 
     # Training
 
+    def needs_checks(self, window: Window) -> bool:
+        """Whether this window's loss may turn out to read padding. Every process must call this."""
+        self.check_trainer()
+        may_skip = not (self._unsupported or self.reads.refusal)
+        return self._ranks.any(may_skip and self._regrouper(window.batches) is None)
+
     def pieces(self, window: Window) -> Sequence[Piece]:
-        """Regroup the window's rows. Every process must call this, and all get the same number of pieces."""
-        optimizations, grouping, length = self._optimizations(window.batches), None, len(window.batches)
-        if optimizations is not None:
-            try:
-                grouping = self._grouping(optimizations, window)
-            except NotExact as error:
-                self._keeps_padding(optimizations, str(error))
+        """Every process must call this, and all get the same number of pieces."""
+        self.check_trainer()
+        regrouper, plan = self._regrouper(window.batches), None
+        if regrouper is not None:
+            with suppress(NotExact):  # `_context` says why.
+                plan = self._plan(regrouper, window)
         # This process can run as few pieces as it has groups, and as many as it has rows.
-        count_range = length, length
-        if grouping:
-            count_range = len(grouping.groups), sum(len(group.rows) for group in grouping.groups)
-        fewest, most = zip(*self._ranks.gather(count_range), strict=True)
-        if optimizations is None or grouping is None or max(fewest) > min(most):
-            return self.with_padding(as_drawn(window))
-        groups = divided(grouping.groups, max(fewest))
+        counts = (len(plan[0]), sum(len(group.rows) for group in plan[0])) if plan else (len(window.batches),) * 2
+        fewest, most = zip(*self._ranks.gather(counts), strict=True)
+        if regrouper is None or plan is None or max(fewest) > min(most):
+            return self._with_contexts(as_drawn(window))
+        groups, layouts = divided(plan[0], max(fewest)), plan[1]
         # A replay knows a micro-batch by its identity.
         for fingerprint, earlier, pieces in self._cache:
             if earlier == groups and fingerprint.matches(window.batches):
                 return pieces
-        pieces = self._regrouped(optimizations, window, replace(grouping, groups=groups))
+        batches, pieces = _on_host(window.batches), []
+        for number, group in enumerate(groups, 1):
+            # The pieces are spread evenly over the drawn micro-batches, and the last piece goes with the last of those.
+            index = math.ceil(number * len(batches) / len(groups)) - 1
+            context = partial(
+                self._under_models_loss, regrouper, self._lora_layers, layouts[group.flat], regrouped=True
+            )
+            pieces.append(Piece(regrouper.piece(batches, group, layouts[group.flat]), index, context))
         self._cache.append((Fingerprint(window.batches), groups, pieces))
         return pieces
 
-    def with_padding(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
-        """The same pieces, with logits only where there is a label."""
-        optimizations = self._optimizations([piece.batch for piece in pieces])
-        return pieces if optimizations is None else [replace(piece, context=optimizations.applied) for piece in pieces]
-
-    def _rows(self, optimizations: Optimizations, batches: Sequence[Batch]) -> list[Row]:
-        widest = max(batch["input_ids"].shape[1] for batch in batches)
-        if widest > optimizations.max_width or ("position_ids" in batches[0] and has_dynamic_rope(optimizations.model)):
-            raise NotExact(
-                f"the model's attention changes with a batch's width beyond {optimizations.max_width} tokens"
-            )
-        return find_rows(batches, optimizations.task, optimizations.model, keep_all_tokens=optimizations.is_sft)
-
-    def _grouping(self, optimizations: Optimizations, window: Window) -> _Grouping | None:
-        rows = self._rows(optimizations, window.batches)
-        if sum(map(len, rows)) == sum(batch["input_ids"].numel() for batch in window.batches):
-            self._log_once.info(
-                f"unpad=True runs windows that have no padding as they are{_logits_clause(optimizations)}."
-            )
+    def _plan(self, regrouper: Regrouper, window: Window) -> tuple[list[Group], dict[bool, Layout]] | None:
+        """`None` if regrouping is not worth it."""
+        batches, backbone = _on_host(window.batches), regrouper.backbone
+        # TRL counts the tokens of a row without labels too, but a piece of such rows has no mean.
+        rows = [row for row in regrouper.rows(batches) if row.labels or window.num_items is not None]
+        layouts = backbone.layouts(rows)
+        groups, padded = regrouper.groups(batches, rows, layouts), sum(batch["input_ids"].numel() for batch in batches)
+        backbone.time_once({key: value for key, value in batches[0].items() if key in BY_TOKEN})
+        if not backbone.is_worth(tokens := sum(group.tokens for group in groups), padded):
+            self._messages.has_nothing_to_skip()
             return None
-        layouts = self._layouts(optimizations, rows)
-        pools: dict[bool, list[Row]] = defaultdict(list)
-        for row in rows:
-            if row.labels or window.num_items is not None:  # TRL counts the tokens of a row without labels too.
-                pools[True in layouts and len(row) <= optimizations.span].append(row)
-        if not pools:
-            raise NotExact("a window has no label")
-        budget, slack = self._sizes(optimizations, window, rows)
-        groups = [
-            group
-            for flat, pool in pools.items()
-            for group in (packed(pool, budget) if flat else by_length(pool, budget, slack))
-        ]
-        return _Grouping(groups, layouts)
+        for flat in {group.flat for group in groups}:
+            self._messages.saves(flat, tokens, padded, "window")
+        return groups, layouts
 
-    def _layouts(self, optimizations: Optimizations, rows: Sequence[Row]) -> dict[bool, Layout]:
-        """The layouts that these rows need, keyed by whether they are flat."""
-        layouts, logits = {}, _logits_clause(optimizations)
-        try:
-            layouts[True] = optimizations.layout(True, rows)
-        except NotExact as error:
-            layouts[False] = optimizations.layout(False, rows)
-            self._log_once.warn(f"unpad=True sorts and trims rows{logits}. It can't lay them end to end, as {error}.")
-            return layouts
-        self._log_once.info(f"unpad=True lays rows end to end{logits}, as trials on the model showed that to be exact.")
-        if any(len(row) > optimizations.span for row in rows):
-            layouts[False] = optimizations.layout(False, rows)
-            self._log_once.info(
-                f"unpad=True sorts and trims rows longer than the sliding window ({optimizations.span})."
-            )
-        return layouts
+    def in_given_pieces(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
+        """The same pieces, each of which skips what it can by itself."""
+        self.check_trainer()
+        return self._with_contexts(pieces)
 
-    def _sizes(self, optimizations: Optimizations, window: Window, rows: Sequence[Row]) -> tuple[int, int]:
-        """The most tokens in a piece, and the most padding. No piece is larger than the largest micro-batch."""
-        hidden, on_cpu = (
-            optimizations.model.get_input_embeddings().weight.shape[1],
-            self._trainer.args.device.type == "cpu",
-        )
-        budget = min(max(batch["input_ids"].numel() for batch in window.batches), optimizations.max_width)
-        if on_cpu:
-            budget = min(budget, max(_CPU_PIECE * torch.get_num_threads() // hidden, _FEWEST_TOKENS, *map(len, rows)))
-        return budget, _PIECE_COST["cpu" if on_cpu else "other"] // hidden
+    def _with_contexts(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
+        context = self._context([piece.batch for piece in pieces])
+        return [replace(piece, context=context) for piece in pieces]
 
-    def _regrouped(self, optimizations: Optimizations, window: Window, grouping: _Grouping) -> list[Piece]:
-        groups, length = grouping.groups, len(window.batches)
-        pieces = []
-        for number, group in enumerate(groups, 1):
-            inputs, context = optimizations.builder.piece(window.batches, group.rows, grouping.layouts[group.flat])
-            # The pieces are spread evenly over the drawn micro-batches, and the last piece goes with the last of those.
-            index = math.ceil(number * length / len(groups)) - 1
-            pieces.append(Piece(inputs, index, partial(_both, optimizations.applied, context)))
-        return pieces
+    def for_loss(self, batch: Any) -> Context:
+        """For an evaluation's batch. It stays one batch, so that all processes run the same number of passes."""
+        self.check_trainer()
+        return self._context([batch])
 
-    def _keeps_padding(self, optimizations: Optimizations, reason: str) -> None:
-        still = " It still computes logits only where there is a label." if optimizations.skips_logits else ""
-        self._log_once.warn(f"unpad=True leaves the padding in, as {reason}.{still}")
+    # The contexts that a micro-batch runs in
 
-    # Evaluation
+    def _context(self, batches: Sequence[Any]) -> Context:
+        """For batches that are run as they are."""
+        if reason := self._unsupported:
+            self._messages.is_plain(reason)
+            return nullcontext
+        if (regrouper := self._regrouper(batches)) is not None:
+            try:
+                layouts = regrouper.backbone.layouts(regrouper.rows(_on_host(batches)))
+            except NotExact as error:
+                self._messages.leaves_padding(str(error))
+                return partial(self._under_models_loss, regrouper, self._lora_layers, None)
+            return partial(self._under_models_loss, regrouper, self._lora_layers, layouts.get(False) or layouts[True])
+        if reason := self.reads.refusal:
+            self._messages.is_plain(reason)
+            return nullcontext
+        # These are read at once, so that no call of the model has to wait for its own.
+        columns = (batch.get(key) for batch in batches if isinstance(batch, Mapping) for key in BY_TOKEN)
+        on_host([*filter(torch.is_tensor, columns), *(mask for batch in batches for mask in masks_of(batch))])
+        return partial(self._under_any_loss, self._lora_layers)
 
-    def for_loss(self, batch: Any) -> tuple[Any, Context]:
-        """Unpad an evaluation batch. It stays one batch, so that all processes run the same number of passes."""
-        optimizations = self._optimizations([batch])
-        if optimizations is None:
-            return batch, nullcontext
-        try:
-            rows = self._rows(optimizations, [batch])
-            if max(map(len, rows)) <= optimizations.span and sum(map(len, rows)) <= optimizations.max_width:
-                inputs, context = optimizations.builder.piece([batch], rows, optimizations.layout(True, rows))
-                return inputs, partial(_both, optimizations.applied, context)
-        except NotExact:
-            pass
-        return batch, optimizations.applied
+    @contextmanager
+    def _under_models_loss(
+        self, regrouper: Regrouper, lora_layers: list[Any], layout: Layout | None, regrouped: bool = False
+    ) -> Iterator[None]:
+        with (
+            self.reads.trusted(),
+            regrouper.backbone.replaced(layout, regrouped) if layout else nullcontext(),
+            regrouper.loss_replaced(),
+            labelled_states(core_model(self._trainer)) if compat.fuses_head(self._trainer) else nullcontext(),
+            fused(lora_layers),
+        ):
+            yield
+
+    @contextmanager
+    def _under_any_loss(self, lora_layers: list[Any]) -> Iterator[None]:
+        found = self._models.found
+        with ExitStack() as stack:
+            for model, backbone in found:
+                stack.enter_context(backbone.replaced())
+                if model is not backbone.module and (head := model.get_output_embeddings()) is not None:
+                    stack.enter_context(real_logits(head, backbone))
+                    stack.enter_context(labelled_states(model))
+            stack.enter_context(fused(lora_layers))
+            roots = [backbone.root for _, backbone in found]
+            stack.enter_context(self.reads.inside_loss(roots, self._has_own_step, self._trl_prepares))
+            yield
 
 
-def _logits_clause(optimizations: Optimizations) -> str:
-    return ", and computes logits only where there is a label" if optimizations.skips_logits else ""
-
-
-@contextmanager
-def _both(first: Context, second: Context) -> Iterator[None]:
-    with first(), second():
-        yield
+def _on_host(batches: Sequence[Batch]) -> list[Batch]:
+    values = iter(on_host([value for batch in batches for value in batch.values()]))
+    return [{key: next(values) for key in batch} for batch in batches]
