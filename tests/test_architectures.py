@@ -8,10 +8,17 @@ from transformers import Trainer
 
 from looptrainer import LoopTrainer
 from tests.harness import stock
-from tests.harness.architectures import KINDS, one_update, rows_for, tiny, unpadding_error
+from tests.harness.architectures import KINDS, one_update, rows_for, tiny, tree_rows, unpadding_error
 from tests.harness.case import DEFAULTS, isolated
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("_small_pieces")]
+
+
+class PassingOn(LoopTrainer):
+    """To unpad, this is a loss of the user's."""
+
+    def compute_loss(self, *args, **kwargs):
+        return super().compute_loss(*args, **kwargs)
 
 
 @pytest.mark.parametrize(("kind", "model_type"), [(kind, name) for kind, names in KINDS.items() for name in names])
@@ -25,6 +32,8 @@ def test_the_gradient_is_the_padded_one(kind, model_type):
         pytest.skip("draws random numbers")
     for side, first_label in [("right", False), ("left", False), ("left", True)]:
         assert unpadding_error(model, rows_for(kind, first_label=first_label), side)[0] < 2e-5
+    for side, base in [("left", LoopTrainer), ("right", PassingOn)]:
+        assert unpadding_error(model, tree_rows(0, kind), side, base)[0] < 2e-5
 
 
 @pytest.mark.parametrize(("kind", "model_type"), [(kind, name) for kind, names in KINDS.items() for name in names])

@@ -84,6 +84,61 @@ def rows_for(kind, count=14, longest=24, first_label=False):
     return rows
 
 
+def tree_rows(seed, kind="causal", count=12):
+    """Each row goes on from some point of an earlier one, repeats one, is the start of one, or begins afresh."""
+    rng, texts = random.Random(seed), []
+    while len(texts) < count:
+        before = rng.choice([[], *texts[-4:]])
+        start = before[: rng.choice([len(before), rng.randint(0, len(before))])][:30]
+        if len(ids := start + [rng.randrange(2, 60) for _ in range(rng.choice([0, 1, 3, 9, 14]))]) > 2:
+            texts.append(ids)
+    rng.shuffle(texts)
+
+    def labels(ids):
+        if kind == "rows":
+            return ids[-1] % 2
+        prompt = rng.randrange(1, len(ids))
+        return [-100] * prompt + [token % 2 if kind == "tokens" else token for token in ids[prompt:]]
+
+    return [{"input_ids": ids, "labels": labels(ids)} for ids in texts]
+
+
+def with_system_prompt(rows, length=20):
+    prompt = list(range(30, 30 + length))
+    return [{"input_ids": prompt + row["input_ids"], "labels": [-100] * length + row["labels"]} for row in rows]
+
+
+def counting(model):
+    """The model's `computed` then has the number of tokens in each of its calls in training mode."""
+
+    class Counts(list):
+        def __deepcopy__(self, memo):
+            return self
+
+    counts = model.computed = Counts()
+    model.get_input_embeddings().register_forward_hook(
+        lambda module, args, output: counts.append(args[0].numel()) if module.training else None
+    )
+    return model
+
+
+def variable_length_kernel(calls, aligns_right=True):
+    """Stands in for CUDA's. The last query of each sequence sees all of its keys, unless it is made wrong."""
+
+    def kernel(query, key, value, bounds, key_bounds, longest, longest_key, scale):
+        sizes, key_sizes, outputs = bounds.diff().tolist(), key_bounds.diff().tolist(), []
+        assert (longest, longest_key, bounds.dtype) == (max(sizes), max(key_sizes), torch.int32)
+        assert query.dtype == key.dtype == value.dtype != torch.float32
+        calls.append(len(query))
+        parts = zip((query, key, value), (sizes, key_sizes, key_sizes), strict=True)
+        for q, k, v in zip(*(each.transpose(0, 1).split(by, 1) for each, by in parts), strict=True):
+            mask = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool).tril((k.shape[1] - q.shape[1]) * aligns_right)
+            outputs.append(torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale))
+        return torch.cat(outputs, 1).transpose(0, 1)
+
+    return kernel
+
+
 def padded(side):
     def collate(rows):
         width = max(len(row["input_ids"]) for row in rows)
@@ -133,9 +188,10 @@ def one_update(base, model, rows, side="right", **options):
     return before - flat(model), loss
 
 
-def unpadding_error(model, rows, side="right", **options):
+def unpadding_error(model, rows, side="right", base=LoopTrainer, **options):
     """The gradient's and the loss's distance from the plain loop's, and what was said."""
-    expected, loss = one_update(LoopTrainer, model, rows, side, **options)
+    expected, loss = one_update(base, model, rows, side, **options)
+    getattr(model, "computed", []).clear()
     with messages() as said:
-        got, own_loss = one_update(looping(unpad=True), model, rows, side, **options)
+        got, own_loss = one_update(looping(base, unpad=True), model, rows, side, **options)
     return max(((got - expected).norm() / expected.norm()).item(), abs(own_loss / loss - 1)), said

@@ -21,7 +21,12 @@ def _counting_predicted_labels(plain):
             return batches, None
         return batches, sum(batch["labels"][:, 1:].ne(-100).sum() for batch in batches)
 
-    return type(plain.__name__, (plain,), {"get_batch_samples": get_batch_samples})
+    def in_evaluation(self, batches, device):
+        count = plain._get_num_items_in_batch(self, batches, device)
+        return None if count is None else sum(batch["labels"][:, 1:].ne(-100).sum() for batch in batches)
+
+    methods = {"get_batch_samples": get_batch_samples, "_get_num_items_in_batch": in_evaluation}
+    return type(plain.__name__, (plain,), methods)
 
 
 def mixed(plain, base):

@@ -17,15 +17,17 @@ from sam import Sam
 from transformers import Trainer, TrainerCallback
 
 from looptrainer import LoopTrainer
+from tests.compat_matrix.unpad.test_any_loss import LaterReadsPadding
 from tests.harness import ranks
+from tests.harness.architectures import messages, path_of, with_system_prompt
 from tests.harness.callbacks import at, calling
 from tests.harness.case import PLAIN_SGD, looping
 from tests.harness.differential import keep_generators
 from tests.harness.modes import MODES, ModeCase, assert_really, whole_weights
-from tests.harness.oracle import ACROSS, error, in_order, plain_loop
+from tests.harness.oracle import ACROSS, error, flat, in_order, plain_loop
 from tests.harness.ranks import on_two_ranks
 from tests.harness.runs import given, history, scored, steps_saved
-from tests.harness.tasks import collate, with_lora
+from tests.harness.tasks import TASKS, collate, with_lora
 
 ZERO = [mode for mode in MODES if mode.startswith("ZeRO")]
 SHARDED = [mode for mode in MODES if mode != "DDP"]
@@ -353,3 +355,24 @@ def test_frozen_weights_that_have_moved_under_an_adapter_are_resumed(mode):
         assert losses(moving.but(output_dir="again"), "out/checkpoint-2") == whole != still
 
     on_two_ranks(work)
+
+
+@pytest.mark.parametrize("base", [LoopTrainer, LaterReadsPadding])
+@pytest.mark.parametrize("mode", ["FSDP 2, full", "FSDP 1"])
+def test_unpad_under_fsdp(mode, base):
+    """The second process has no padding in its first micro-batch, and must still make the first one's trials."""
+    rows = with_system_prompt(TASKS["causal"].rows(56), length=10)
+    rows[4:8] = [{key: values[-4:] for key, values in row.items()} for row in rows[4:8]]
+    rows = [{**row, "input_ids": [1 + token % 31 for token in row["input_ids"]]} for row in rows]
+    case = ModeCase("causal", PLAIN_SGD | ACROSS, dropout=0.0, subclass=in_order, mode=mode)
+    case = given(case.but(eval_strategy="epoch", num_train_epochs=1), train_dataset=lambda: rows)
+
+    def work(rank):
+        with messages() as said:
+            (expected, log), (got, own_log) = outcome(case, base), outcome(case, looping(base, unpad=True))
+        assert (got - expected).norm() < 1e-4 * (expected - flat(case.model())).norm()
+        assert own_log[-2]["eval_loss"] == pytest.approx(log[-2]["eval_loss"], rel=1e-5)
+        return said
+
+    said = on_two_ranks(work)[0]
+    assert (path_of(said[:1]), path_of(said)) == ("flat", "flat" if base is LoopTrainer else "plain")

@@ -3,15 +3,17 @@
 import signal
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from sam import Sam
 from transformers import Trainer
 
 from looptrainer import LoopTrainer
+from tests.harness.architectures import messages, path_of
 from tests.harness.callbacks import calling
 from tests.harness.case import PLAIN_SGD, looping
-from tests.harness.differential import compare, first_difference
+from tests.harness.differential import TIMINGS, compare, first_difference
 from tests.harness.oracle import flat
 from tests.harness.peers import TrlCase
 from tests.harness.ranks import forked, on_two_ranks
@@ -189,3 +191,42 @@ def test_grpo_warns_of_another_batch_size(caplog):
     case.train(LoopTrainer)
     resumed(case.but(per_device_train_batch_size=2), "out/checkpoint-1")
     assert "the order of the rows depends on the batch size" in caplog.text
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.parametrize("name", ["DPO", "KTO", "Reward", "GRPO, two iterations", "RLOO"])
+def test_unpad_gives_the_same_run_on_fewer_tokens(name, lora, monkeypatch):
+    monkeypatch.setattr("looptrainer._unpad.tree._SHORTEST_PREFIX", 2)
+    case = CASES[name].but(**PLAIN_SGD, dropout=0.0, max_steps=2, eval_strategy="steps", eval_steps=2, logging_steps=1)
+    case = case.but(beta=0.1) if case.kind in ("GRPO", "RLOO") and lora else case
+    if lora:  # The reference is then the same model, with its adapter switched off.
+        parts = {"peft_config": lambda: peft.LoraConfig(r=2, init_lora_weights=False, target_modules="all-linear")}
+        case = given(case, **parts, **({"ref_model": lambda: None} if case.kind in ("DPO", "KTO") else {}))
+    elif case.kind in ("GRPO", "RLOO"):
+        case = case.but(beta=0.0)
+
+    def train(base):
+        tokens, moved = [], []
+
+        def drive(trainer):
+            trainer.model.get_input_embeddings().register_forward_hook(
+                lambda module, args, output: tokens.append(
+                    args[0].numel() * (module.training and torch.is_grad_enabled())
+                )
+            )
+            before = flat(trainer.model)
+            trainer.train()
+            moved.append(flat(trainer.model) - before)
+
+        log = case.but(drive=drive).train(base).state.log_history
+        return (
+            moved[0],
+            sum(tokens),
+            {(n, k): v for n, entry in enumerate(log) for k, v in entry.items() if not TIMINGS.search(k)},
+        )
+
+    with messages() as said:
+        (expected, padded, log), (got, computed, own_log) = train(LoopTrainer), train(looping(unpad=True))
+    assert (got - expected).norm() < 1e-4 * expected.norm()
+    assert (path_of(said), computed < padded) == ("flat", True)
+    assert own_log == pytest.approx(log, rel=1e-3, abs=1e-5)

@@ -9,7 +9,7 @@ import transformers
 
 from looptrainer import LoopTrainer
 from looptrainer.launch import Launcher
-from tests.harness import configs, oracle, stock
+from tests.harness import configs, oracle
 from tests.harness.case import isolated
 from tests.harness.configs import BASE, launched, part, write
 from tests.harness.oracle import flat
@@ -29,12 +29,11 @@ def fresh(task="plain", dropout=0.0):
     return configs.model(task, dropout)
 
 
-def by_hand(task, loss, rows=26, ranks=1, whole=False):
-    """Plain SGD on the rows in order. A window is one batch if `whole`, and else the mean of its batches."""
+def by_hand(task, loss, rows=26, ranks=1):
+    """Plain SGD on the rows in order. A window is one batch."""
     model, batches = fresh(task).train(), oracle.chunks(configs.rows(task, rows), 4)
     for window in oracle.chunks(batches, 3 * ranks) * 3:
-        pieces = [[row for batch in window for row in batch]] if whole else window
-        value = sum(loss(model, collate(piece)) for piece in pieces) / len(pieces)
+        value = loss(model, collate([row for batch in window for row in batch]))
         oracle.descend(list(model.parameters()), oracle.gradients_of(value, list(model.parameters())))
     return flat(model)
 
@@ -98,7 +97,7 @@ def test_a_loss_module_gets_the_logits_and_their_labels(task, unpad):
         loop_options={"unpad": unpad},
         **SGD,
     )
-    expected = by_hand(task, smoothed, whole=stock.weighs_by_token(task))
+    expected = by_hand(task, smoothed)
     torch.testing.assert_close(flat(launched(path).model), expected, atol=1e-5, rtol=1e-4)
 
 

@@ -28,6 +28,22 @@ def current_function_mode() -> Any:
     return torch.overrides._get_current_function_mode()
 
 
+def node_number(node: Any) -> int:
+    """Its place in the order in which nodes were made. It is 0 unless torch `numbers_nodes`, as 2.0 does not."""
+    return int(node._sequence_nr()) if hasattr(node, "_sequence_nr") else 0
+
+
+@cache
+def numbers_nodes() -> bool:
+    with torch.enable_grad():
+        return next_node_number() != next_node_number()
+
+
+def next_node_number() -> int:
+    """It is 0 where no nodes are being made."""
+    return node_number(torch.ones((), requires_grad=True, device="cpu").clone().grad_fn)
+
+
 class _Indexable(torch.Tensor):
     """Early releases of torch 2 show a function mode `x[...]` only if `x` is of a subclass."""
 

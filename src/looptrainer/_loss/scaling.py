@@ -87,11 +87,22 @@ def weighted(loss: torch.Tensor, terms: Sequence[Term], divisors: Sequence[Any])
     for term, divisor in zip(terms, divisors, strict=True):
         if term.edge is not None and not _same(edges.setdefault(term.edge, divisor), divisor):
             raise undecided("terms that need different weights are added up where their gradients can't be told apart")
-    if not edges and loss.grad_fn is not None and loss.grad_fn.name() != "CloneBackward0":
+    if not edges and not _is_detached_total(loss):
         raise undecided("terms that need different weights are added up where their gradients can't be told apart")
     for (node, position), divisor in edges.items():
         _scale_input(node, position, divisor)
     return _WithValue.apply(loss, value)  # type: ignore[no-any-return,no-untyped-call,unused-ignore]
+
+
+def _is_detached_total(loss: torch.Tensor) -> bool:
+    """A loss that has backpropagated itself is handed on as a number of its own, which Trainer may have scaled."""
+    node: Any = loss.grad_fn
+    while node is not None and node.name().rstrip("01") in _SCALINGS:
+        sources = [source for source, _ in node.next_functions if source is not None]
+        if len(sources) != 1:
+            return False
+        node = sources[0]
+    return node is None or (hasattr(node, "variable") and not isinstance(node.variable, torch.nn.Parameter))
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -92,14 +92,15 @@ class TreeAttention:
     function is called for each of a few blocks.
     """
 
-    def __init__(self, tree: PrefixTree, kernel: Callable[..., Any] | None, hidden_size: int) -> None:
+    def __init__(self, tree: PrefixTree, kernel: Callable[..., Any] | None, hidden_size: int | None) -> None:
+        """Without a `hidden_size` to estimate their cost by, no blocks are merged."""
         self._tree, self._kernel = tree, kernel
         chains = [Block(start, stop, tree.prefix(start)) for start, stop in tree.chains]
 
         @cache
         def plan(device: torch.device, merges: bool) -> _Plan:
-            call_cost = _CALL_COST["cpu" if device.type == "cpu" else "other"] / hidden_size
-            return _Plan(tree, merged(chains, call_cost) if merges else chains, device)
+            cost = _CALL_COST["cpu" if device.type == "cpu" else "other"]
+            return _Plan(tree, merged(chains, cost / hidden_size) if merges and hidden_size else chains, device)
 
         self._plan = plan
 
@@ -129,7 +130,9 @@ class TreeAttention:
         for number, queries in enumerate(query.split(plan.query_sizes, 2)):
             needs_mask = name != "sdpa" or not plan.blocks[number].is_plainly_causal
             mask = plan.mask(number, value.dtype) if needs_mask else None
-            outputs.append(attend(module, queries, keys[number], values[number], mask, **more)[0])
+            # A layer that has got no mask may ask for a causal one, which torch would align with the first key.
+            options = more | {"is_causal": False} if needs_mask and more.get("is_causal") else more
+            outputs.append(attend(module, queries, keys[number], values[number], mask, **options)[0])
         return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
 
     def _with_kernel(self, kernel: Callable[..., Any], query: Any, key: Any, value: Any, scale: Any) -> torch.Tensor:

@@ -138,7 +138,7 @@ class Backbone:
             layout = layouts.get(False) or layouts[True]
         rows = real_rows(batch, layout.padding_token)
         if layout.flat:
-            tree = as_tree(batch, rows, layout, self.sharing(layout), self.traits)
+            tree = as_tree(batch, rows, layout, self.sharing(layout), self.traits.hidden_size)
             if tree.tokens > self.max_width:
                 raise NotExact(f"the model's attention changes beyond {self.max_width} tokens")
             return tree
@@ -213,10 +213,12 @@ class Backbone:
             is_worth = regrouped or self.is_worth(arrangement.tokens, arrangement.index.numel())
             if not (is_worth and self.reads.allows_this_call(bool(arrangement.is_padding.any()))):
                 return None
-            outputs = arrangement.run(forward, self.traits, inputs["input_ids"].device, options | self._no_cache)
-            outputs = arrangement.padded(outputs, partial(self._spread, arrangement, until_end))
+            with self.reads.inner.noting(makes_outputs=False):
+                outputs = arrangement.run(forward, self.traits, inputs["input_ids"].device, options | self._no_cache)
+            with self.reads.inner.noting(makes_outputs=True):
+                outputs = arrangement.padded(outputs, partial(self._spread, arrangement, until_end))
         except NotExact as error:
-            if self.module.training:  # Generating text makes calls that can't be laid out, as a matter of course.
+            if torch.is_grad_enabled():  # Generating text makes calls that can't be laid out, as a matter of course.
                 self._messages.leaves_padding(str(error))
             return None
         hidden = outputs["last_hidden_state"]

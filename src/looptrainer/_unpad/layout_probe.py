@@ -152,7 +152,8 @@ class LayoutProbe:
 
     def _arranged(self, batch: Any, rows: Sequence[Row], layout: Layout) -> Arrangement:
         if layout.flat:
-            return as_tree(batch, rows, layout, _AnyPrefix(), self._traits)
+            # Unmerged, the sample has both kinds of block: plainly causal, and masked behind a prefix.
+            return as_tree(batch, rows, layout, _AnyPrefix(), hidden_size=None)
         return in_groups(batch, [Group(tuple(rows), False, 0)], layout, self._traits)
 
     def _run(self, call: Callable[[Any, Any], Any], left: bool) -> _Result:

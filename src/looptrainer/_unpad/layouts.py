@@ -108,12 +108,14 @@ def _holds_tensor(value: Any) -> bool:
     return any(map(_holds_tensor, value)) if isinstance(value, (tuple, list)) else torch.is_tensor(value)
 
 
-def as_tree(batch: Batch, rows: Sequence[Row], layout: Layout, sharing: Sharing, traits: Traits) -> Arrangement:
+def as_tree(
+    batch: Batch, rows: Sequence[Row], layout: Layout, sharing: Sharing, hidden_size: int | None
+) -> Arrangement:
     tree = PrefixTree(rows, identities([batch], rows, layout.positions), sharing)
     columns = {key: parts([batch], rows, key) for key in batch if key != "attention_mask"}
     columns["position_ids"] = positions_of([batch], rows, layout.positions)
     inputs = {key: tree.laid_out(by_row)[None] for key, by_row in columns.items()}
-    attention = TreeAttention(tree, layout.kernel, traits.hidden_size)
+    attention = TreeAttention(tree, layout.kernel, hidden_size)
     return Arrangement(batch, rows, [inputs], tree.paths, **{compat.ATTENTION_KEYWORD: attention})
 
 

@@ -3,7 +3,8 @@
 A skipped position holds a copy of a real token's output. Two checks show whether that matters:
 
 1. Before a loss first gets such outputs, it is run on the padded batch, and then twice with different stand-ins.
-2. In every backward pass, the gradient at those positions must be zero. If it is not, the window is run again.
+2. In every backward pass, the gradient at those positions must be zero, and the loss must use no tensor from inside
+   the backbone. Otherwise the window is run again.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from looptrainer._loss.hooks import LossHooks
 from looptrainer._loss.side_effects import side_effects_undone
 from looptrainer._loss.trace import untraced
 from looptrainer._unpad.host import on_device, on_host
+from looptrainer._unpad.inner_reads import InnerReads
 from looptrainer._unpad.messages import Messages
 from looptrainer._unpad.trials import tolerance
 from looptrainer._utils.distributed import Collectives
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
 Phase = TypeVar("Phase", bound=Callable[..., torch.Tensor])
 DryRun = Callable[[], AbstractContextManager[list[Any]]]
 _READS = "the loss or one of its metrics reads the model's outputs at padding; mask them to gain speed"
+_HOOK = "the loss reads the output of an inner layer"
 
 
 def again_if_padding_is_read(compute_gradients: Phase) -> Phase:
@@ -74,6 +77,7 @@ class PaddingReads:
         self._passed: dict[str, set[str]] = defaultdict(set)  # What was skipped in each loss's trials.
         self._gradients_at_padding: list[torch.Tensor] = []
         self._skipped: set[str] = set()
+        self.inner, self._reads_inside = InnerReads(), False
         self.refused: dict[str, str] = {}
 
     @property
@@ -143,6 +147,7 @@ class PaddingReads:
     @contextmanager
     def trusted(self) -> Iterator[None]:
         self._mode_in_backward = _Mode.TRUSTED
+        self.inner.forget()
         with self._in_mode(_Mode.TRUSTED):
             yield
 
@@ -150,6 +155,7 @@ class PaddingReads:
     def inside_loss(self, models: Sequence[Any], own_step: bool, trl_prepares: bool) -> Iterator[None]:
         """Around a micro-batch. What runs outside `compute_loss` can't be tried, and so gets the padded outputs."""
         trainer, self._mode_in_backward = self._trainer, _Mode.OFF
+        self.inner.forget()
         compute_loss, prepare_inputs = trainer.compute_loss, trainer._prepare_inputs
 
         def checked_loss(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -160,7 +166,10 @@ class PaddingReads:
                 self._try_once(lambda model: compute_loss(model, copy.copy(inputs), *args, **kwargs), models, inputs)
             self._mode_in_backward = _Mode.OFF if self.refusal else _Mode.CHECKED
             with self._in_mode(self._mode_in_backward):
-                return compute_loss(model, inputs, *args, **kwargs)
+                result = compute_loss(model, inputs, *args, **kwargs)
+            with untraced():
+                self._reads_inside |= self.inner.are_in(result[0] if isinstance(result, tuple) else result)
+            return result
 
         def trusted_preparation(inputs: Any) -> Any:
             """GRPO and RLOO score completions there, with the old policy and the reference, and mask those scores."""
@@ -243,17 +252,19 @@ class PaddingReads:
         trainer, metrics = self._trainer, self._trainer._loop_state.metrics
         gradients = [None if parameter.grad is None else parameter.grad.clone() for parameter in parameters]
         rng, counters, self._gradients_at_padding = RNGState(trainer.args.device), compat.subclass_state(trainer), []
+        self._reads_inside = False
         with metrics.redirected() as recorded:
             loss = one_pass()
         flags = [each.to(trainer.args.device) for each in self._gradients_at_padding]
-        if self._ranks.any(bool(flags and torch.stack(flags).any())):
-            self.refuse(_READS)
+        if self._ranks.any(self._reads_inside or bool(flags and torch.stack(flags).any())):
+            self.refuse(_HOOK if self._reads_inside else _READS)
             for parameter, gradient in zip(parameters, gradients, strict=True):
                 parameter.grad = gradient
             with side_effects_undone(trainer, self._hooks.loss_fn), metrics.redirected() as again:
                 rng.restore()
                 compat.load_subclass_state(trainer, counters)
-                loss = one_pass()
+                loss, rng = one_pass(), RNGState(trainer.args.device)
+            rng.restore()  # The generators end where they would have on the plain path.
             recorded = again if again.state() else recorded  # A replayed pass records nothing.
         metrics.target.merge(recorded)
         return loss

@@ -191,6 +191,8 @@ class Unpadder:
                 self._messages.leaves_padding(str(error))
                 return partial(self._under_models_loss, regrouper, self._lora_layers, None)
             return partial(self._under_models_loss, regrouper, self._lora_layers, layouts.get(False) or layouts[True])
+        if not self._has_models_loss and not compat.numbers_nodes():
+            self.reads.refuse("a newer torch is needed to see which of the model's tensors this loss reads")
         if reason := self.reads.refusal:
             self._messages.is_plain(reason)
             return nullcontext

@@ -18,6 +18,7 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
+        torch.clear_autocast_cache()  # Its copies of the weights have no gradient, and a later pass would reuse them.
         for module, training in modes:  # Parents come first.
             if module.training != training:
                 module.train(training)  # It may do more than set the flag: transformers' swaps the Hub's kernels.

@@ -16,8 +16,8 @@ from tests.harness.ranks import on_two_ranks
 @pytest.mark.skipif(stock.between("4.46.2", "4.46.3"), reason="this release's processes drift apart")
 @pytest.mark.parametrize("task", ["plain", "causal"])
 def test_same_as_stock(task):
-    if task == "causal" and not ACROSS:
-        pytest.skip("this release can't count the labels of all processes")
+    if task == "causal" and not stock.since("4.48"):
+        pytest.skip("this release can't count the labels of all processes, or fails to at the end of an epoch")
 
     def work(rank):
         case = Case(task, {"per_device_train_batch_size": 2, "eval_strategy": "epoch", **ACROSS}, rows=24)

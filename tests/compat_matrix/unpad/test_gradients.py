@@ -5,7 +5,6 @@ from functools import partial
 import pytest
 import torch
 
-from looptrainer import compat
 from tests.harness import stock
 from tests.harness.architectures import messages, one_update, path_of, rows_for, tiny, unpadding_error
 from tests.harness.case import looping
@@ -96,7 +95,7 @@ def test_against_a_plain_torch_loop(batches):
     expected, losses = plain_loop(case)
     assert error(case, trainer.model, expected) < 1e-4
     assert [entry["loss"] for entry in trainer.state.log_history[:-1]] == pytest.approx(losses, abs=1e-4)
-    assert [path_of([message]) for message in said] == ["as it is" if batches[0] == 1 else FLAT]
+    assert path_of(said) == ("as it is" if batches[0] == 1 else FLAT)
 
 
 def test_a_model_that_gets_no_count_keeps_each_micro_batch_s_weight():
@@ -166,25 +165,6 @@ def test_bf16():
     assert path_of(said) == FLAT
 
 
-@stock.needs("4.53", "flat rows")
-@pytest.mark.parametrize("causal", [True, False])
-def test_a_variable_length_kernel_is_used_only_if_it_is_right(monkeypatch, causal):
-    """The CPU has none, so this one stands in for CUDA's."""
-    calls = []
-
-    def kernel(query, key, value, bounds, key_bounds, longest, longest_key, scale):
-        calls.append(len(query))
-        sizes, attend = bounds.diff().tolist(), torch.nn.functional.scaled_dot_product_attention
-        examples = zip(*(each.transpose(0, 1).split(sizes, 1) for each in (query, key, value)), strict=True)
-        return torch.cat([attend(*each, is_causal=causal, scale=scale) for each in examples], 1).transpose(0, 1)
-
-    monkeypatch.setattr(compat, "variable_length_kernel", lambda device: kernel)
-    distance, said = unpadding_error(tiny("llama"), rows_for("causal"), bf16=True)
-    assert distance < 2e-2
-    assert path_of(said) == "flat"
-    assert (max(calls) > 20) == causal
-
-
 def own_loss(model):
     model.__class__ = type("Own", (type(model),), {"forward": lambda self, **inputs: forward(self, **inputs)})
     forward = type(model).__base__.forward
@@ -205,10 +185,15 @@ def hooked(model):
     return model
 
 
+@pytest.mark.parametrize("change", [own_loss, squared_loss])
+def test_a_model_with_another_loss_skips_padding_within_each_micro_batch(change):
+    distance, said = unpadding_error(change(tiny("llama")), rows_for("causal"))
+    assert distance < ROUNDING
+    assert (path_of(said), "first call" in said[0]) == (FLAT, True)
+
+
 REFUSED = {
     "router's loss": lambda: tiny("mixtral", output_router_logits=True),
-    "whose loss is known": lambda: own_loss(tiny("llama")),
-    "not just the cross-entropy": lambda: squared_loss(tiny("llama")),
     "goes by blocks": lambda: tiny("big_bird", is_decoder=True, attention_type="original_full"),
     "changes with a batch's width": lambda: tiny(
         "llama", max_position_embeddings=16, rope_scaling={"type": "dynamic", "factor": 4.0}
