@@ -1,7 +1,6 @@
 """The project's tasks. `python dev.py --list` shows them."""
 
 import argparse
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -109,9 +108,18 @@ def integrations(session):
 
 @nox.session
 def gpu(session):
-    """Run the tests that need a CUDA device. Without one they are skipped."""
-    session.env["LOOPTRAINER_TEST_GPU"] = os.environ.get("LOOPTRAINER_TEST_GPU", "1")
-    run_tests(session, "test", "tests/gpu", "-rs")
+    """Run the GPU tests and benchmarks, and write a report. See `python dev.py gpu --help`."""
+    install(session, TRL, *environments.TEST_GROUP, project=".[finetune]")
+    run(session, "python", "tools/gpu.py", *session.posargs)
+
+
+@nox.session
+def simulated(session):
+    """Run the device tests on a simulated device, which needs this very torch."""
+    session.env["LOOPTRAINER_TEST_DEVICE"] = "sim"
+    session.install("--editable", ".", "torch==2.13.0", *TESTED[1:], *environments.TEST_GROUP, env=UV_SETTINGS)
+    tests = "tests/gpu", "tests/simulated"
+    run(session, "python", "-m", "pytest", "-q", "--disable-warnings", "-n", "2", *tests, *session.posargs)
 
 
 @nox.session

@@ -21,16 +21,23 @@ def command_line(description, rounds=3):
 
 
 def run_rounds(contenders, rounds, *arguments):
-    """Each contender's figures, one dict per round. The script is started again with `--only` and `arguments`."""
+    """Each contender's figures, one dict per round. The script is started again with `--only` and `arguments`.
+
+    The first and the last must run. One between them may be missing from the installed releases.
+    """
+    contenders = list(contenders)
     results = {name: [] for name in contenders}
     for _ in range(rounds):
         for name in contenders:
             command = [sys.executable, *sys.argv, *arguments, "--only", name]
             child = subprocess.run(command, capture_output=True, text=True)
             if child.returncode:
-                sys.exit(f"{name} failed:\n{child.stderr}")
-            results[name].append(json.loads(child.stdout.splitlines()[-1]))
-    return results
+                if name in (contenders[0], contenders[-1]):
+                    sys.exit(f"{name} failed:\n{child.stderr}")
+                print(f"{name} is left out, as it failed: {child.stderr.strip().splitlines()[-1]}")
+            else:
+                results[name].append(json.loads(child.stdout.splitlines()[-1]))
+    return {name: runs for name, runs in results.items() if runs}
 
 
 def median(runs, figure):

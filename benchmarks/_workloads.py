@@ -24,7 +24,8 @@ def real_texts(folder, tokenizer):
         return tokenizer(prompt).input_ids, [*tokenizer(f" {answer}", add_special_tokens=False).input_ids, END]
 
     def shuffled(rows):
-        return random.Random(0).sample(rows, len(rows))
+        random.Random(0).shuffle(rows)
+        return rows
 
     instructions, gsm8k = (
         shuffled([json.loads(line) for line in (folder / name).read_text(encoding="utf-8").splitlines()])
@@ -61,7 +62,7 @@ def joined(pairs):
 
 def with_context(texts, number):
     """A question after three solved ones of its own."""
-    return joined(texts.gsm8k[200 + 3 * number : 203 + 3 * number]) + texts.gsm8k[number][0]
+    return joined(texts.gsm8k[40 + 3 * number : 43 + 3 * number]) + texts.gsm8k[number][0]
 
 
 def instructions(texts, count):
@@ -89,12 +90,12 @@ def two_shot(texts, count):
 
 
 def groups_of_eight(texts, count):
-    return [(with_context(texts, number // 8), texts.gsm8k[100 + number][1]) for number in range(count)]
+    return [(with_context(texts, number // 8), texts.gsm8k[60 + number][1]) for number in range(count)]
 
 
 def pairs(texts, count):
     """The chosen row and then the rejected one."""
-    answers = ((number, texts.gsm8k[number + other][1]) for number in range(count) for other in (0, 100))
+    answers = ((number, texts.gsm8k[number + other][1]) for number in range(count) for other in (0, 30))
     return [(with_context(texts, number), answer) for number, answer in answers]
 
 
@@ -107,3 +108,8 @@ def distinct_tokens(rows):
             count += token not in node
             node = node.setdefault(token, {})
     return count
+
+
+def padded_tokens(rows, batch_size):
+    lengths = [len(prompt + answer) for prompt, answer in rows]
+    return sum(batch_size * max(lengths[start : start + batch_size]) for start in range(0, len(rows), batch_size))

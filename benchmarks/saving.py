@@ -1,6 +1,7 @@
-"""How long a checkpoint holds up the full fine-tuning of a 135M model (weights and AdamW's state: 1.6 GB)."""
+"""How long a checkpoint holds up the full fine-tuning of a model. It holds the weights and AdamW's state."""
 
 import itertools
+import json
 import os
 import statistics
 import tempfile
@@ -8,23 +9,14 @@ import time
 from pathlib import Path
 
 import torch
-from _contest import peak_memory, run_benchmark
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
+from _contest import command_line, peak_memory, print_table, run_rounds
+from _models import SHAPES
+from transformers import LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from looptrainer import LoopOptions, LoopTrainer
 from looptrainer._checkpoint.manifest import checksum
 
 WARM_UP, EVERY, SAVES = 3, 5, 3
-# SmolLM2-135M's shape. The weights are random, as their values don't change what a save costs.
-SHAPE = LlamaConfig(
-    vocab_size=49152,
-    hidden_size=576,
-    intermediate_size=1536,
-    num_hidden_layers=30,
-    num_attention_heads=9,
-    num_key_value_heads=3,
-    tie_word_embeddings=True,
-)
 CONTENDERS = {
     "Trainer": (Trainer, {}),
     "LoopTrainer": (LoopTrainer, {}),
@@ -42,17 +34,19 @@ class Clock(TrainerCallback):
         self.begins.append(time.perf_counter())
 
     def on_step_end(self, args, state, control, **kwargs):
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
         self.ends.append(time.perf_counter())
         control.should_save = (
             WARM_UP < state.global_step < state.max_steps and (state.global_step - WARM_UP) % EVERY == 0
         )
 
 
-def measure(name):
+def measure(name, shape):
     torch.set_num_threads(max(os.cpu_count() - 1, 1))  # As with a GPU, training leaves a core free.
     kind, more = CONTENDERS[name]
     clock, steps = Clock(), WARM_UP + EVERY * (SAVES + 1)
-    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(SHAPE.vocab_size, (steps, 64))]
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(shape.vocab_size, (steps, 64))]
     with tempfile.TemporaryDirectory(dir=".") as folder:  # /tmp may be in memory, so it is not used.
         args = TrainingArguments(
             folder,
@@ -63,7 +57,7 @@ def measure(name):
             report_to=[],
             disable_tqdm=True,
         )
-        kind(model=LlamaForCausalLM(SHAPE), args=args, train_dataset=rows, callbacks=[clock], **more).train()
+        kind(model=LlamaForCausalLM(shape), args=args, train_dataset=rows, callbacks=[clock], **more).train()
         started = time.perf_counter()
         for path in Path(folder).glob("checkpoint-*/*"):  # One checkpoint is left. Trainer itself takes no checksums.
             checksum(path)
@@ -80,4 +74,10 @@ def measure(name):
 
 
 if __name__ == "__main__":
-    run_benchmark(__doc__, list(CONTENDERS), measure)
+    parser = command_line(__doc__)
+    parser.add_argument("--model", choices=SHAPES, default="135M")
+    options = parser.parse_args()
+    if options.only:
+        print(json.dumps(measure(options.only, SHAPES[options.model])))
+    else:
+        print_table(run_rounds(CONTENDERS, options.rounds))

@@ -1,5 +1,7 @@
 """Train on the same rows under Trainer or TRL, the fastest alternatives, and `LoopOptions(unpad=True)`."""
 
+import dataclasses
+import importlib.util
 import itertools
 import json
 import statistics
@@ -7,7 +9,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import _workloads as data
@@ -15,21 +16,21 @@ import psutil
 import tokenizers
 import torch
 import transformers
-import trl
-from _chart import draw
 from _contest import command_line, median, peak_memory, print_table, run_rounds
 from _models import SHAPES
-from datasets import Dataset
 from peft import LoraConfig, get_peft_model
 
 from looptrainer import LoopOptions, with_loop
 
-CUDA = torch.cuda.is_available()
+CUDA, HAS_TRL = torch.cuda.is_available(), importlib.util.find_spec("trl") is not None
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Workload:
-    """One window, which every update trains on. `loss` is the model's, or one of `OTHER_LOSSES`."""
+    """One window, which every update trains on.
+
+    `loss` is the model's, a user's own, or that of one of TRL's trainers.
+    """
 
     rows: Callable
     batch_size: int
@@ -61,13 +62,6 @@ class OwnLoss(transformers.Trainer):
         return total / num_items_in_batch
 
 
-class GivenAnswers(trl.GRPOTrainer):
-    """Generation is left out."""
-
-    def _generate_single_turn(self, prompts, *args, **kwargs):
-        return [answer if self.state.global_step else shortened(answer) for answer in self.answers], None, None
-
-
 def shortened(value):
     """For the first update, which only warms up."""
     if isinstance(value, str):
@@ -93,25 +87,44 @@ def text(tokens):
     return "".join(f" w{token}" for token in tokens if token != data.END) + " "
 
 
-def set_up(contender, loss, rows, tokenizer):
-    """The trainer's class, its arguments' class, its records, and what is added to the trainer and the arguments."""
-    parts = {"processing_class": tokenizer}
+def for_trl(loss, rows, records, tokenizer):
+    """The trainer's class, its arguments' class, what is added to the trainer, and what to the arguments."""
+    import trl
+    from datasets import Dataset
+
+    class GivenAnswers(trl.GRPOTrainer):
+        """Generation is left out."""
+
+        def _generate_single_turn(self, prompts, *args, **kwargs):
+            return [answer if self.state.global_step else shortened(answer) for _, answer in rows], None, None
+
+    # On a GPU, TRL scores only the labelled positions. Without this, its fallback for the CPU would flatter unpad.
+    trl.trainer.utils._use_triton = lambda device: True
+    parts, settings = {"processing_class": tokenizer}, {"max_length": None}
     if loss == "GRPO":
-        GivenAnswers.answers = [answer for _, answer in rows]
+        classes, records = (GivenAnswers, trl.GRPOConfig), [{"prompt": text(prompt)} for prompt, _ in rows[::8]]
         parts["reward_funcs"] = lambda completions, **_: [len(each) % 7 / 7 for each in completions]
         settings = {"num_generations": 8, "max_completion_length": data.LONGEST, "shuffle_dataset": False}
-        return GivenAnswers, trl.GRPOConfig, [{"prompt": text(prompt)} for prompt, _ in rows[::8]], parts, settings
-    if loss in ("DPO", "reward"):
+    elif loss in ("DPO", "reward"):
         both = zip(rows[::2], rows[1::2], strict=True)
         records = [{"prompt": text(prompt), "chosen": text(a), "rejected": text(b)} for (prompt, a), (_, b) in both]
         classes = (trl.DPOTrainer, trl.DPOConfig) if loss == "DPO" else (trl.RewardTrainer, trl.RewardConfig)
-        return *classes, records, parts, {"max_length": None}
+    else:
+        classes, settings = (trl.SFTTrainer, trl.SFTConfig), {**settings, "padding_free": True}
+    # TRL checkpoints activations by default, which would slow it down.
+    fields = {field.name for field in dataclasses.fields(classes[1])}
+    name = "activation_checkpointing" if "activation_checkpointing" in fields else "gradient_checkpointing"
+    return *classes, {**parts, "train_dataset": Dataset.from_list(records)}, {**settings, name: False}
+
+
+def set_up(contender, loss, rows, tokenizer):
+    """As `for_trl`, for any contender."""
     records = [{"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer} for prompt, answer in rows]
-    if contender == "padding_free":
-        return trl.SFTTrainer, trl.SFTConfig, records, parts, {"max_length": None, "padding_free": True}
+    if contender == "padding_free" or loss not in ("model", "own"):
+        return for_trl(loss, rows, records, tokenizer)
     settings = {"train_sampling_strategy": contender if contender == "batch_rebalance" else "sequential"}
-    parts = {"data_collator": transformers.DataCollatorForSeq2Seq(tokenizer)}
-    return OwnLoss if loss == "own" else transformers.Trainer, transformers.TrainingArguments, records, parts, settings
+    parts = {"train_dataset": records, "data_collator": transformers.DataCollatorForSeq2Seq(tokenizer)}
+    return OwnLoss if loss == "own" else transformers.Trainer, transformers.TrainingArguments, parts, settings
 
 
 def build_model(options, workload):
@@ -175,9 +188,7 @@ def build_trainer(options, contender, workload, folder):
     else:
         texts = data.made_up_texts(model.config.vocab_size)
     rows = workload.rows(texts, size * workload.accumulation)
-    kind, arguments, records, parts, settings = set_up(
-        contender, workload.loss, rows, word_tokenizer(model.config.vocab_size)
-    )
+    kind, arguments, parts, settings = set_up(contender, workload.loss, rows, word_tokenizer(model.config.vocab_size))
     if contender == "unpad":
         kind, parts = with_loop(kind), {**parts, "loop_options": LoopOptions(unpad=True)}
     args = arguments(
@@ -188,7 +199,6 @@ def build_trainer(options, contender, workload, folder):
         learning_rate=2e-4 if workload.lora else 2e-5,
         lr_scheduler_type="constant",
         bf16=CUDA,
-        activation_checkpointing=False,  # TRL's default would slow it down.
         dataloader_pin_memory=CUDA,
         logging_steps=1,
         save_strategy="no",
@@ -196,7 +206,7 @@ def build_trainer(options, contender, workload, folder):
         disable_tqdm=True,
         **settings,
     )
-    trainer = kind(model=model, args=args, train_dataset=Dataset.from_list(records), **parts)
+    trainer = kind(model=model, args=args, **parts)
     collate, calls = trainer.data_collator, itertools.count()
 
     def short_at_first(batch):
@@ -208,8 +218,6 @@ def build_trainer(options, contender, workload, folder):
 
 
 def measure(options, contender, workload):
-    # On a GPU, TRL scores only the labelled positions. Without this, its CPU fallback would flatter unpad.
-    trl.trainer.utils._use_triton = lambda device: True
     with tempfile.TemporaryDirectory() as folder:
         trainer, rows = build_trainer(options, contender, workload, folder)
         trainer.remove_callback(transformers.PrinterCallback)
@@ -224,6 +232,7 @@ def measure(options, contender, workload):
         "GB above the model": (torch.cuda.max_memory_allocated() / 1e9 if CUDA else peak_memory()) - loaded,
         "last loss": trainer.state.log_history[-2]["loss"],
         "warm-up": first,
+        "tokens": data.padded_tokens(rows, len(rows) // workload.accumulation) / data.distinct_tokens(rows),
         "floor": floor(trainer.model, rows, workload.loss),
     }
 
@@ -246,17 +255,24 @@ def main():
         print(json.dumps(measure(options, options.only, WORKLOADS[options.workload[0]])))
         return
     device = f"{torch.cuda.get_device_name()}, bf16" if CUDA else f"{torch.get_num_threads()} CPU cores, fp32"
-    results = {}
+    results, options.without = {}, [*options.without, *["padding_free"] * (not HAS_TRL)]
     for name in options.workload:
+        if WORKLOADS[name].loss not in ("model", "own") and not HAS_TRL:
+            print(f"\n{name} is left out, as TRL is not installed.")
+            continue
         others = [each for each in ALTERNATIVES if each not in options.without and WORKLOADS[name].loss == "model"]
         results[name] = runs = run_rounds(["plain", *others, "unpad"], options.rounds, "--workload", name)
         least = statistics.median([run.pop("floor") for each in runs.values() for run in each])
+        tokens = max(run.pop("tokens") for each in runs.values() for run in each)
         print(f"\n{name}, {options.model}, {device}\n")
         print_table(runs, digits=3)
         ours = median(runs["unpad"], "seconds")
         print(f"\nunpad is {median(runs['plain'], 'seconds') / ours:.2f} times as fast. ", end="")
+        print(f"The padded batches have {tokens:.2f} times the window's distinct tokens. ", end="")
         print(f"The floor is {least:.3f} s, {least / ours:.0%} of its time.", flush=True)
         if options.chart:
+            from _chart import draw
+
             draw(results, f"{options.model.split('/')[-1]}, on {device}", options.chart)
 
 

@@ -31,7 +31,7 @@ class Mezo(LoopTrainer):
         slope = (losses[0] - losses[1]) / (2 * self.epsilon)
         for parameter, noise in direction(self.model, seed):
             parameter.data += self.epsilon * noise
-            parameter.grad = slope * noise
+            parameter.grad = slope.to(noise) * noise
         return (losses[0] + losses[1]) / 2
 
 

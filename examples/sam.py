@@ -13,9 +13,9 @@ def moved_uphill(model, rho):
     """Move the weights a distance of rho along their gradient, and back afterwards."""
     parameters = [parameter for parameter in model.parameters() if parameter.grad is not None]
     originals = [parameter.detach().clone() for parameter in parameters]
-    norm = torch.stack([parameter.grad.norm() for parameter in parameters]).norm()
+    norm = torch.stack([parameter.grad.norm().to(parameters[0].device) for parameter in parameters]).norm()
     for parameter in parameters:
-        parameter.data += parameter.grad * (rho / (norm + 1e-12))
+        parameter.data += parameter.grad * (rho / (norm.to(parameter.device) + 1e-12))
     try:
         yield
     finally:

@@ -28,7 +28,7 @@ def test_only_compat_reads_versions():
     assert {name: found for name, tree in OUTSIDE_COMPAT.items() if (found := version_reads(tree))} == {
         "launch._targets": {"importlib.metadata.packages_distributions"},  # It names the package to install.
         "launch._record": {"importlib.metadata.distributions"},  # It stores the versions.
-        "_doctor": {"FEATURES"},  # It prints them.
+        "_doctor.__init__": {"FEATURES"},  # It prints them.
     }
 
 

@@ -36,7 +36,7 @@ from looptrainer._compat.data import (
     start_epoch,
     without_first_batches,
 )
-from looptrainer._compat.data_parallel import count_over_all_gpus, count_shared_by_gpus
+from looptrainer._compat.data_parallel import count_over_all_gpus, count_shared_by_gpus, on_one_device
 from looptrainer._compat.deepspeed import (
     enable_engine_overflow_check,
     engine_division_undone,

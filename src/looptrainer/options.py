@@ -39,7 +39,7 @@ class LoopOptions:
             in a row; "raise" raises at once; "stock" applies it.
         split_on_oom: Run a window that ran out of memory again in smaller pieces. For one process.
         background_save: Write a checkpoint's large files while training goes on.
-        unpad: Skip padding, and logits that have no label, wherever that gives the same gradient.
+        unpad: Skip padding and compute shared prefixes once, wherever that gives the same gradient.
         loss_reduction: What the whole loss is a mean over, in place of what the loop finds out: "rows", "labels",
             "tokens", "sum", or a function that counts a batch.
     """

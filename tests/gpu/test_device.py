@@ -1,5 +1,6 @@
 """The loop on a device: a CUDA device, the simulated one, or the CPU to rehearse half precision."""
 
+import json
 import math
 from functools import partial
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from ema import Ema
 
-from looptrainer import LoopTrainer
+from looptrainer import LoopTrainer, cli
 from tests.compat_matrix.test_recipes import RECIPES, Small, recipe_case, small
 from tests.harness.case import Case, isolated, looping
 from tests.harness.devices import DEVICE, in_fp16, needs_half_precision
@@ -52,7 +53,8 @@ def test_equals_trainer(precision):
 @pytest.mark.parametrize("task", TASKS)
 def test_equals_a_plain_loop(task, precision):
     case = sgd_case(task, max_steps=3, num_train_epochs=1)
-    trainer = at(precision, case).train(LoopTrainer)
+    # The scaler's usual start would skip the first updates.
+    trainer = (in_fp16(case, init_scale=2.0**10) if precision == "fp16" else at(precision, case)).train(LoopTrainer)
     assert error(case, trainer.model, plain_loop(case)[0]) < (1e-3 if precision == "fp32" else 5e-2)
 
 
@@ -170,3 +172,10 @@ def test_a_session_goes_on_with_the_device_s_generator(precision):
         second.load_state("state")
         assert torch.equal(flat(fed(first, [rows]).model), flat(fed(second, [rows]).model))
         second.export_weights("model")
+
+
+def test_the_doctor_checks_the_device(capsys):
+    with isolated():
+        status, report = cli.main(["doctor", "--json"]), json.loads(capsys.readouterr().out)
+    assert status == 0, report["checks"]
+    assert (f"{DEVICE}, fp32, unpad" in [check["name"] for check in report["checks"]]) == (DEVICE != "cpu")

@@ -219,6 +219,7 @@ def install():
     )
     _setup_privateuseone_for_python_backend(NAME, module)
     torch.accelerator.empty_cache = torch.accelerator.synchronize = nothing
+    torch.__future__.set_swap_module_params_on_conversion(True)  # Then `to()` keeps tied weights tied, as on a GPU.
     _register_kernels()
     _register_storages()
     # The Hub's kernels know a fixed list of devices.

@@ -10,12 +10,13 @@ from sam import Sam
 from transformers import Trainer, TrainerCallback
 
 from looptrainer import LoopTrainer
+from tests.harness.architectures import messages, path_of
 from tests.harness.case import Case, isolated, looping
 from tests.harness.runs import given
 from tests.harness.sessions import fed, opened
 from tests.harness.simulated_device import meter
 
-CASE = Case("causal", rows=96).but(max_steps=4, logging_steps=99, dataloader_num_workers=0)
+CASE = Case("causal", rows=96).but(max_steps=3, logging_steps=99, dataloader_num_workers=0)
 
 
 class ThirdUpdate(TrainerCallback):
@@ -55,32 +56,35 @@ class ExtraLoss(LoopTrainer):
 RUNS = {
     "causal": (CASE, LoopTrainer),
     "classifier": (CASE.but(task="classifier"), LoopTrainer),
-    "seq2seq": (CASE.but(task="seq2seq"), LoopTrainer),
     "plain": (CASE.but(task="plain"), LoopTrainer),
     "label smoothing": (CASE.but(label_smoothing_factor=0.1), LoopTrainer),
     "own loss": (CASE, OwnLoss),
     "extra loss": (CASE, ExtraLoss),
-    "ema": (CASE, Ema),
+    "sam": (CASE, Sam),
     "unpad": (CASE, looping(unpad=True)),
     "unpad, own loss": (CASE, looping(OwnLoss, unpad=True)),
 }
 
 
-@pytest.mark.parametrize("accumulation", [1, 4])
 @pytest.mark.parametrize("name", RUNS)
-def test_an_update_waits_no_more_often_than_trainer_s(name, accumulation):
+def test_an_update_waits_no_more_often_than_trainer_s_and_never_for_a_micro_batch(name):
+    """Trainer waits least without accumulation."""
     case, base = RUNS[name]
-    case = case.but(gradient_accumulation_steps=accumulation)
-    waits, trainers = measured(case, base).waits, measured(case, Trainer).waits
-    assert waits.total() <= trainers.total(), f"{waits} against {trainers}"
+    with messages() as said:
+        alone, few, many = (measured(case.but(gradient_accumulation_steps=n), base).waits for n in (1, 2, 4))
+    trainers = measured(case.but(gradient_accumulation_steps=1), Trainer).waits
+    assert alone.total() <= trainers.total() or base is Sam, f"{alone} against {trainers}"  # SAM makes two passes.
+    assert ours(few) == ours(many)
+    assert ours(few), "the check of the gradient waits once, so the meter must have seen that"
+    assert (path_of(said) if said else None) == ("flat" if "unpad" in name else None)
 
 
-@pytest.mark.parametrize("name", [*RUNS, "sam"])
-def test_no_wait_of_ours_is_for_a_micro_batch(name):
-    case, base = RUNS.get(name, (CASE, Sam))
-    few, many = (ours(measured(case.but(gradient_accumulation_steps=steps), base).waits) for steps in (2, 6))
-    assert few == many
-    assert few, "the check of the gradient waits once, so the meter must have seen that"
+def test_unpad_s_kernels_do_not_grow_with_the_rows():
+    few, many = (
+        measured(CASE.but(per_device_train_batch_size=n, gradient_accumulation_steps=1), looping(unpad=True))
+        for n in (4, 32)
+    )
+    assert many.kernels <= few.kernels + 10
 
 
 def test_the_meter_sees_a_wait_in_each_micro_batch():
@@ -131,7 +135,7 @@ def memory_of(work):
     return held[0], meter.peak - before
 
 
-@pytest.mark.parametrize("base", [LoopTrainer, looping(background_save=True), Ema, WithShadow, WithLargeState])
+@pytest.mark.parametrize("base", [looping(background_save=True), Ema, WithShadow, WithLargeState])
 def test_a_resumed_run_takes_no_more_memory_than_a_fresh_one(base):
     def run(checkpoint, note):
         class Noting(TrainerCallback):

@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
 
 
+def on_one_device(args: Any) -> AbstractContextManager[None]:
+    """Keep Trainer from taking all GPUs. It has no option for that."""
+    return patch_attr(args, "_n_gpu", min(args.n_gpu, 1))
+
+
 def count_over_all_gpus(trainer: LoopTrainer, window: Window) -> Any:
     """The count as on one device. Trainer repeats it for each GPU, and may have divided it by their number."""
     if trainer._loop_overrides("get_batch_samples"):
