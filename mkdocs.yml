@@ -36,6 +36,7 @@ nav:
       - checkpoints.md
       - faults.md
       - speed.md
+      - devices.md
       - trainers.md
       - session.md
       - finetune.md
