@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 import statistics
 import tempfile
 import time
@@ -43,7 +42,7 @@ class Clock(TrainerCallback):
 
 
 def measure(name, shape):
-    torch.set_num_threads(max(os.cpu_count() - 1, 1))  # As with a GPU, training leaves a core free.
+    torch.set_num_threads(max(torch.get_num_threads() - 1, 1))  # As with a GPU, training leaves a core free.
     kind, more = CONTENDERS[name]
     clock, steps = Clock(), WARM_UP + EVERY * (SAVES + 1)
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(shape.vocab_size, (steps, 64))]

@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import itertools
 import json
+import logging.handlers
 import statistics
 import sys
 import tempfile
@@ -225,6 +226,8 @@ def measure(options, contender, workload):
         loaded = (torch.cuda.memory_allocated() if CUDA else psutil.Process().memory_info().rss) / 1e9
         if CUDA:
             torch.cuda.reset_peak_memory_stats()
+        logger = logging.getLogger("looptrainer")
+        logger.addHandler(said := logging.handlers.BufferingHandler(100))
         trainer.train()
     first, *seconds = (end - start for start, end in itertools.pairwise(timer.ends))
     return {
@@ -232,6 +235,7 @@ def measure(options, contender, workload):
         "GB above the model": (torch.cuda.max_memory_allocated() / 1e9 if CUDA else peak_memory()) - loaded,
         "last loss": trainer.state.log_history[-2]["loss"],
         "warm-up": first,
+        "warnings": [record.getMessage() for record in said.buffer if "unpad" in record.getMessage()],
         "tokens": data.padded_tokens(rows, len(rows) // workload.accumulation) / data.distinct_tokens(rows),
         "floor": floor(trainer.model, rows, workload.loss),
     }
@@ -264,12 +268,13 @@ def main():
         results[name] = runs = run_rounds(["plain", *others, "unpad"], options.rounds, "--workload", name)
         least = statistics.median([run.pop("floor") for each in runs.values() for run in each])
         tokens = max(run.pop("tokens") for each in runs.values() for run in each)
+        warnings = {message for each in runs.values() for run in each for message in run.pop("warnings")}
         print(f"\n{name}, {options.model}, {device}\n")
         print_table(runs, digits=3)
         ours = median(runs["unpad"], "seconds")
         print(f"\nunpad is {median(runs['plain'], 'seconds') / ours:.2f} times as fast. ", end="")
         print(f"The padded batches have {tokens:.2f} times the window's distinct tokens. ", end="")
-        print(f"The floor is {least:.3f} s, {least / ours:.0%} of its time.", flush=True)
+        print(f"The floor is {least:.3f} s, {least / ours:.0%} of its time.", *warnings, flush=True)
         if options.chart:
             from _chart import draw
 

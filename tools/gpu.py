@@ -1,11 +1,15 @@
-"""Run the GPU tests and benchmarks with this Python, and write a short report. Nothing is downloaded or installed."""
+"""Run the GPU tests and benchmarks, and write a short report. No model or data is downloaded."""
 
 import argparse
 import os
+import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
+
+import psutil
 
 ROOT = Path(__file__).resolve().parent.parent
 MINUTES = 9
@@ -34,14 +38,19 @@ def parts(rehearsal):
 
 def run(arguments, environment):
     """Whether it has passed, and what it has printed."""
-    command = [sys.executable, *arguments]
-    options = {"cwd": ROOT, "env": environment, "capture_output": True, "timeout": 60 * MINUTES}
-    try:
-        done = subprocess.run(command, **options)
-    except subprocess.TimeoutExpired as error:
-        return False, f"{(error.stdout or b'').decode(errors='replace')}\nStopped after {MINUTES} minutes."
-    printed = done.stdout + (done.stderr[-3000:] if done.returncode else b"")
-    return done.returncode == 0, printed.decode(errors="replace").strip()
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "errors": "replace"}
+    with subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=environment, **options) as process:
+        try:
+            out, errors = process.communicate(timeout=60 * MINUTES)
+        except subprocess.TimeoutExpired:
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+            process.send_signal(signal.SIGINT)  # pytest then still reports the failures that it has had.
+            last_resort = threading.Timer(20, process.kill)
+            last_resort.start()
+            out, errors = process.communicate()[0], f"\nStopped after {MINUTES} minutes."
+            last_resort.cancel()
+    return process.returncode == 0, (out + (errors[-3000:] if process.returncode else "")).strip()
 
 
 def main():

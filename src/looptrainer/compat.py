@@ -166,6 +166,7 @@ from looptrainer._compat.swaps import (
     backward_replaced,
     compute_loss_replaced,
     forward_replaced,
+    hooks_replaced,
     hydra_config_set,
     hydra_logger_disabled,
     label_smoother_replaced,

@@ -246,7 +246,7 @@ class LoopTrainer(Trainer):
             return
         loop.loss.finish_for_overrides(step)
         loop.gradient_sync.finish_for_overrides()
-        with loop.loss_scale.removed():  # Under fp16 the gradients are true ones from here on.
+        with loop.loss_scale.updating():  # Under fp16, the loss scale is adjusted at the end of this.
             loop.nonfinite.measure_gradients()  # Clipping would spread one parameter's NaN to all of them.
             step.grad_norm = self.clip_gradients(run)
             compat.fire(self, "on_pre_optimizer_step")
@@ -568,7 +568,8 @@ class LoopTrainer(Trainer):
         """
         if self._loop_state.evaluating:
             return loss.detach()
-        return self._loop_parts.loss.backward(loss, batch, retain_graph)
+        loop = self._loop_parts
+        return loop.loss_scale.unscaled_after(loop.loss.backward, loss, batch, retain_graph)
 
     def record_metric(
         self,
@@ -662,9 +663,9 @@ class LoopTrainer(Trainer):
             num_items_in_batch: The window's label count. A rewritten phase may leave it out.
         """
         count = compat.withheld(self, "training_step").get("num_items_in_batch", num_items_in_batch)
-        if self._loop_active is None:
+        if (loop := self._loop_active) is None:
             return super().training_step(model, inputs, *compat.count_argument(count))
-        return self._loop_active.loss.training_step(super().training_step, model, inputs, count)
+        return loop.loss_scale.unscaled_after(loop.loss.training_step, super().training_step, model, inputs, count)
 
     def compute_loss(
         self, model: torch.nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None

@@ -1,5 +1,6 @@
 """The loop on a device: a CUDA device, the simulated one, or the CPU to rehearse half precision."""
 
+import copy
 import json
 import math
 from functools import partial
@@ -63,9 +64,7 @@ def test_a_recipe_equals_plain_torch(recipe, monkeypatch):
     oracle, changes = RECIPES[recipe]
     case = recipe_case(1, 4, **changes)
     expected = oracle(case, 1)
-    teacher = TASKS["causal"].model(dropout=0.0).eval()
-    teacher.load_state_dict(Small.teacher.state_dict())
-    monkeypatch.setattr(Small, "teacher", teacher.to(DEVICE))
+    monkeypatch.setattr(Small, "teacher", copy.deepcopy(Small.teacher).to(DEVICE))
     assert error(case, case.train(small(recipe)).model, expected) < 5e-3
 
 
@@ -141,6 +140,17 @@ def test_an_evaluation_leaves_the_dropout_alone():
     assert torch.equal(flat(evaluating.train(Noisy).model), flat(CASE.train(Noisy).model))
 
 
+@pytest.fixture
+def _tf32_undone():
+    """Trainer turns it on for the whole process when it compiles a model on a GPU."""
+    is_new = hasattr(torch.backends, "fp32_precision")
+    owner, name = (torch.backends, "fp32_precision") if is_new else (torch.backends.cuda.matmul, "allow_tf32")
+    before = getattr(owner, name)
+    yield
+    setattr(owner, name, before)
+
+
+@pytest.mark.usefixtures("_tf32_undone")
 @pytest.mark.skipif(DEVICE == "sim", reason="nothing compiles for the simulated device")
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"] if DEVICE == "cuda" else [None])
 def test_torch_compile(mode):

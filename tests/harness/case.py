@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable
 from unittest import mock
 
+import torch
 from accelerate.state import AcceleratorState, GradientState
 
 from looptrainer import LoopOptions, LoopTrainer
@@ -114,3 +115,5 @@ def isolated():
         finally:
             AcceleratorState._reset_state(reset_partial_state=True)
             GradientState._reset_state()
+            if DEVICE == "cuda":  # `full_determinism` has turned it on.
+                torch.use_deterministic_algorithms(False)

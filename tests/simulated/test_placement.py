@@ -80,3 +80,23 @@ def test_a_gradient_on_the_cpu_is_averaged_on_the_device(monkeypatch):
     ranks.count, parameter.grad = 2, torch.ones(2)
     ranks.average_gradients([parameter])
     assert parameter.grad.tolist() == [1.5, 1.5]
+
+
+def test_a_gradient_on_the_cpu_loses_fp16_s_scale_too():
+    class Shifted(LoopTrainer):
+        def init_state(self, run):
+            self.shift = torch.zeros((), requires_grad=True)
+            self.second = torch.optim.SGD([self.shift], lr=1.0)
+
+        def extra_losses(self, inputs, outputs):
+            return {"shift": (3 * self.shift).to("sim")}
+
+        def optimizer_step(self, run, window):
+            self.second.step()
+
+    case = sgd_case("plain", max_steps=1)
+    with isolated():
+        trainer = case.build(Shifted)
+        trainer.accelerator.scaler = torch.amp.GradScaler("sim", init_scale=64.0)
+        trainer.train()
+    assert trainer.shift.item() == pytest.approx(-3)

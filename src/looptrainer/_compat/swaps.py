@@ -96,6 +96,11 @@ def outputs_observed(model: torch.nn.Module, observe: Callable[[Any, Any], None]
     return forward_replaced(model, observed)
 
 
+def hooks_replaced(module: torch.nn.Module, kind: str, hooks: dict[int, Function]) -> Swap:
+    """A further hook would see what the others have left, but not whether they have changed it."""
+    return patch_attr(module, kind, hooks)
+
+
 def weight_replaced(module: torch.nn.Module, weight: torch.Tensor) -> Swap:
     """For a trial. Writing to the real weight and back would count as a change of it."""
     return patch_attr(module, "_parameters", {**module._parameters, "weight": torch.nn.Parameter(weight)})

@@ -49,7 +49,7 @@ class _PlainModel(torch.nn.Module):
         )
 
     def forward(self, input_ids: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
-        return {"loss": torch.nn.functional.cross_entropy(self.layers(input_ids).transpose(1, 2), labels)}
+        return {"loss": torch.nn.functional.cross_entropy(self.layers(input_ids).flatten(0, 1), labels.flatten())}
 
 
 def _rows() -> Rows:
@@ -147,7 +147,12 @@ def _near_plain_loop(trainer_class: Any, rounding: float, **options: Any) -> tup
 def _resumes_exactly() -> tuple[bool, str]:
     make = partial(_PlainModel, dropout=0.2)
     with tempfile.TemporaryDirectory() as folder:
-        options = _SGD | {"output_dir": folder, "use_cpu": False, "save_strategy": "steps", "save_steps": 2}
+        options: dict[str, Any] = _SGD | {
+            "output_dir": folder,
+            "use_cpu": False,
+            "save_strategy": "steps",
+            "save_steps": 2,
+        }
         whole = _train(LoopTrainer, make, **options)[0]
         resumed = _train(LoopTrainer, make, checkpoint=os.path.join(folder, "checkpoint-2"), **options)[0]
     # A GPU adds up in no fixed order. Other dropout masks would be a thousand times further away.

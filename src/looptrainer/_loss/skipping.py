@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -23,12 +24,12 @@ class SkippedModules:
     def __init__(self, trainer: LoopTrainer, model: Callable[[], Any]) -> None:
         self._trainer, self._called_model = trainer, model
         self._model: object = None
-        self._skips: dict[torch.nn.Module, bool | None] = {}
+        self._skips: WeakKeyDictionary[torch.nn.Module, bool | None] = WeakKeyDictionary()  # A teacher may be dropped.
 
     @contextmanager
     def skipped(self, trace: Trace, loss_fn: Any) -> Iterator[None]:
         if self._model is not self._called_model():
-            self._model, self._skips = self._called_model(), self._find(loss_fn)
+            self._model, self._skips = self._called_model(), WeakKeyDictionary(self._find(loss_fn))
         with ExitStack() as stack:
             for module, skips in self._skips.items():
                 if skips is not False:

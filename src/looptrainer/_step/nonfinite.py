@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -39,6 +39,21 @@ def _read(first: torch.Tensor, *others: Any) -> list[float]:
 def _has_labels(batch: Any) -> bool:
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
     return not torch.is_tensor(labels) or bool(labels.ne(-100).any())
+
+
+class _Findings(NamedTuple):
+    """Of one step.
+
+    Attributes:
+        labels: It had any, or an earlier one has learnt something.
+        scale_too_high: Its `overflow` is only fp16's way of finding its loss scale.
+    """
+
+    bad_update: bool
+    bad_loss: bool
+    labels: bool
+    overflow: bool
+    scale_too_high: bool
 
 
 class NonFiniteCheck:
@@ -107,35 +122,45 @@ class NonFiniteCheck:
         """Just before the update. If not, it warns or raises, and puts the model's buffers back."""
         trainer, overflow = self._trainer, self._loss_scale.overflow()
         if self.mode == "stock":
-            self.overflowed = overflow is not None and self._ranks.any(bool(overflow))
+            self._note_overflow(overflow is not None and self._ranks.any(bool(overflow)))
             return not self.overflowed
-        norm, loss, overflows = _read(self._latest_norm(), step.loss, 0 if overflow is None else overflow)
-        is_bad = not math.isfinite(norm)
-        # A high loss scale overflows as a matter of course, and then there is no culprit to look for.
-        scale_is_too_high = bool(overflows) and not self._loss_scale.is_exhausted()
-        culprit = self._first_not_finite() if is_bad and not scale_is_too_high else None
-        from_loss_alone = self._checks_gradients and not self._measured  # MeZO's update is made without a gradient.
-        is_bad = culprit is not None or compat.engine_skipped(trainer) or (from_loss_alone and not math.isfinite(loss))
-        labelled = self._learned or (math.isfinite(loss) and loss != 0) or any(map(_has_labels, step.window.batches))
-        flags = [is_bad or bool(overflows), not math.isfinite(loss), labelled, bool(overflows), scale_is_too_high]
-        bad_update, bad_loss, labelled, self.overflowed, scale_is_too_high = map(bool, self._ranks.sum_flags(flags))
-        self.loss_is_finite, self._measured = not bad_loss, []
+        own, culprit = self._own_findings(step, overflow)
+        found = _Findings(*map(bool, self._ranks.sum_flags(own)))
+        self._note_overflow(found.overflow)
+        self.loss_is_finite, self._measured = not found.bad_loss, []
         self._steps += 1
-        self._saw_labels |= labelled
-        self._learned |= labelled and not bad_update and not compat.engine_overflowed(trainer)
-        if not labelled:
+        self._saw_labels |= found.labels
+        self._learned |= found.labels and not found.bad_update and not compat.engine_overflowed(trainer)
+        if not found.labels:
             self._log_once.warn("A window had no label: all were -100. Is the data cut off before its answers?")
-        if (bad_update and not scale_is_too_high) or (bad_loss and labelled):
-            self._backup.restore(everything=bad_update and not scale_is_too_high)
+        is_fault = found.bad_update and not found.scale_too_high
+        if is_fault or (found.bad_loss and found.labels):
+            self._backup.restore(everything=is_fault)
             self._require_finite_weights()  # If they are the cause, no later window can do better.
-        if bad_update:
-            if not scale_is_too_high:
-                self._skip_or_raise(culprit)
+        if is_fault:
+            self._skip_or_raise(culprit)
+        if found.bad_update:
             return False
         self._in_a_row = 0
-        if bad_loss and labelled and trainer.args.logging_nan_inf_filter:
+        if found.bad_loss and found.labels and trainer.args.logging_nan_inf_filter:
             self._log_once.warn("A window's loss was not finite. Such updates are left out of the logged loss.")
         return True
+
+    def _own_findings(self, step: Step, overflow: torch.Tensor | None) -> tuple[_Findings, str | None]:
+        """Those of this process, and the name of its first parameter whose gradient is not finite."""
+        norm, loss, overflows = _read(self._latest_norm(), step.loss, 0 if overflow is None else overflow)
+        scale_too_high = bool(overflows) and not self._loss_scale.is_exhausted()
+        culprit = None if math.isfinite(norm) or scale_too_high else self._first_not_finite()
+        from_loss_alone = self._checks_gradients and not self._measured  # MeZO's update is made without a gradient.
+        bad_loss, bad_gradient = not math.isfinite(loss), culprit is not None or compat.engine_skipped(self._trainer)
+        bad_update = bad_gradient or bool(overflows) or (from_loss_alone and bad_loss)
+        labels = self._learned or (not bad_loss and loss != 0) or any(map(_has_labels, step.window.batches))
+        return _Findings(bad_update, bad_loss, labels, bool(overflows), scale_too_high), culprit
+
+    def _note_overflow(self, on_any_process: bool) -> None:
+        self.overflowed = on_any_process
+        if on_any_process:
+            self._loss_scale.lower()
 
     def _latest_norm(self) -> torch.Tensor:
         """An override or a callback may have repaired or ruined the gradients since they were measured."""

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,7 @@ from looptrainer._loss.trace import as_rows_of, untraced
 from looptrainer._unpad import architectures, speed_trial
 from looptrainer._unpad.grouping import Group, by_length
 from looptrainer._unpad.host import on_device, on_host
+from looptrainer._unpad.layer_hooks import hooks_only_looking
 from looptrainer._unpad.layout_probe import LayoutProbe
 from looptrainer._unpad.layouts import Arrangement, Layout, Traits, as_tree, in_groups
 from looptrainer._unpad.messages import Messages
@@ -29,17 +30,24 @@ if TYPE_CHECKING:
 
 _SHORTEST_PROBE = 3
 _MOST_TOKENS = 0.98  # As a share of the padded batch's. To save less than that is not worth the copying.
-_UNPADDABLE_OUTPUTS = ("use_cache", "output_attentions", "output_router_logits")
+# Any other keyword may change how tokens attend, in a way that no trial has seen.
+_HARMLESS_KEYWORDS = ("num_items_in_batch", "output_hidden_states", "logits_to_keep")
+_HARMLESS_VALUES = {"return_dict": True, "use_cache": False, "output_attentions": False, "output_router_logits": False}
+
+
+class Timing(NamedTuple):
+    """Where a backbone keeps the share of the padded tokens up to which a layout was timed to be faster."""
+
+    shares: dict[str, float]
+    name: str
 
 
 class Backbone:
-    """What is under the head of one model. Construction raises `NotExact` if no layout can suit it.
+    """What is under the head of one model. Construction raises `NotExact` if no layout can suit it."""
 
-    Attributes:
-        most_tokens: The share of the padded tokens up to which a layout is the faster way. It is `None` until timed.
-    """
-
-    def __init__(self, trainer: LoopTrainer, root: Any, module: Any, reads: PaddingReads, messages: Messages) -> None:
+    def __init__(
+        self, trainer: LoopTrainer, root: Any, module: Any, reads: PaddingReads, messages: Messages, timing: Timing
+    ) -> None:
         """`root` is the outermost model around `module`."""
         if reason := architectures.batch_dependence(root):
             raise NotExact(reason)
@@ -56,13 +64,11 @@ class Backbone:
             architectures.has_dropout(module),
             architectures.has_dynamic_rope(module),
         )
-        self._no_cache = compat.without_cache(module)
+        self._no_cache, self._layers = compat.without_cache(module), list(module.modules())[1:]
         self._layouts: dict[bool, Layout | str] = {}
         self._latest: tuple[torch.Tensor, int, Arrangement] | None = None
-        is_timed = trainer.args.device.type in speed_trial.TIMED_DEVICES
-        # A clock must not decide a run that is to be reproducible, and FSDP's processes must make the same passes.
-        is_timed = is_timed and not trainer.args.full_determinism and not trainer.is_fsdp_enabled
-        self.most_tokens: float | None = None if is_timed else _MOST_TOKENS
+        self._timing = timing
+        self.takes_regrouped = True  # Once a regrouped batch has had to run padded, no more are made.
 
     # What is exact
 
@@ -76,7 +82,8 @@ class Backbone:
         if not self._layouts:
             self._layouts[True] = flat = self._try(flat=True)
             suffices = isinstance(flat, Layout) and flat.padding_token and self.span == self.max_width == sys.maxsize
-            self._layouts[False] = "a flat row can't be used" if suffices else self._try(flat=False)
+            if not suffices:
+                self._layouts[False] = self._try(flat=False)
 
     def _try(self, flat: bool) -> Layout | str:
         if self.root is self._trainer.model and architectures.uses_neftune(self._trainer):
@@ -138,6 +145,8 @@ class Backbone:
             layout = layouts.get(False) or layouts[True]
         rows = real_rows(batch, layout.padding_token)
         if layout.flat:
+            if max(map(len, rows)) > self.span:
+                raise NotExact(f"a row is longer than the sliding window ({self.span})")
             tree = as_tree(batch, rows, layout, self.sharing(layout), self.traits.hidden_size)
             if tree.tokens > self.max_width:
                 raise NotExact(f"the model's attention changes beyond {self.max_width} tokens")
@@ -151,16 +160,23 @@ class Backbone:
     # What is faster
 
     def is_worth(self, tokens: int, padded: int) -> bool:
-        return tokens <= padded * (_MOST_TOKENS if self.most_tokens is None else self.most_tokens)
+        return tokens <= padded * self._timing.shares.get(self._timing.name, _MOST_TOKENS)
 
     def time_once(self, batch: Batch, forward: Callable[..., Any] | None = None) -> None:
         """On the first batch that has something to skip. If that is slower, a later one has to skip that much more."""
-        if self.most_tokens is not None:
+        trainer, (shares, name) = self._trainer, self._timing
+        # A clock must not decide a run that is to be reproducible, and FSDP's processes must make the same passes.
+        may_time = not (name in shares or trainer.args.full_determinism or trainer.is_fsdp_enabled)
+        if not may_time or self.module.device.type not in speed_trial.TIMED_DEVICES:
             return
         share = self._arranged(batch).tokens / batch["input_ids"].numel()
         if share > _MOST_TOKENS:
             return
-        forward, device, traits = forward or self.module.forward, self._trainer.args.device, self.traits
+        forward, device, traits = (
+            forward or self.module.forward,
+            self.module.get_input_embeddings().weight.device,
+            self.traits,
+        )
         inputs = {key: on_device(value, device) for key, value in batch.items()} | self._no_cache
         autocast = self._trainer.accelerator.autocast()
         with evaluating(self.module), fork_rng(device), autocast, compat.attention_restored(traits.configs):
@@ -169,9 +185,9 @@ class Backbone:
                 lambda: forward(**inputs),
                 device,
             )
-        self.most_tokens = _MOST_TOKENS if slowdown is None else share / slowdown
+        shares[name] = _MOST_TOKENS if slowdown is None else share / slowdown
         if slowdown is not None:
-            self._messages.is_slower(slowdown, self.most_tokens)
+            self._messages.is_slower(slowdown, shares[name])
 
     # A call
 
@@ -211,15 +227,19 @@ class Backbone:
             if not regrouped:
                 self.time_once(batch, forward)
             is_worth = regrouped or self.is_worth(arrangement.tokens, arrangement.index.numel())
+            if not is_worth:
+                self._messages.has_nothing_to_skip()
             if not (is_worth and self.reads.allows_this_call(bool(arrangement.is_padding.any()))):
                 return None
-            with self.reads.inner.noting(makes_outputs=False):
+            watched = hooks_only_looking(self._layers, can_abort=not self._trainer.is_fsdp_enabled)
+            with watched, self.reads.inner.noting(makes_outputs=False):
                 outputs = arrangement.run(forward, self.traits, inputs["input_ids"].device, options | self._no_cache)
             with self.reads.inner.noting(makes_outputs=True):
                 outputs = arrangement.padded(outputs, partial(self._spread, arrangement, until_end))
         except NotExact as error:
             if torch.is_grad_enabled():  # Generating text makes calls that can't be laid out, as a matter of course.
                 self._messages.leaves_padding(str(error))
+            self.takes_regrouped &= not regrouped
             return None
         hidden = outputs["last_hidden_state"]
         self._latest = None if hidden.is_inference() else (hidden, hidden._version, arrangement)
@@ -230,25 +250,20 @@ class Backbone:
     def _spread(self, arrangement: Arrangement, until_end: ExitStack, states: torch.Tensor) -> torch.Tensor:
         if states.requires_grad and arrangement.is_flat:  # The backward pass may run the layers again.
             states.register_hook(lambda _: until_end.enter_context(compat.attention_replaced(self.traits.configs)))
-        return self.reads.spread(states, arrangement.index, arrangement.is_padding)
+        return self.reads.inner.watched(self.reads.spread(states, arrangement.index, arrangement.is_padding))
 
     def tokens_of(self, states: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
         """For a slice of the latest call's hidden states: each position's computed token, and which are padding."""
         if self._latest is None or not torch.is_tensor(states) or states.ndim != 3:
             return None
         hidden, version, arrangement = self._latest
-        is_same = states.untyped_storage().data_ptr() == hidden.untyped_storage().data_ptr()
-        size, (rows, columns, _), offset = hidden.shape[-1], states.stride(), int(states.storage_offset())
-        is_slice = (states.shape[-1], states.stride(-1), rows % size, columns % size, offset % size) == (
-            size,
-            1,
-            0,
-            0,
-            0,
-        )
-        if not (is_same and is_slice and states._version == version):
+        size, (row_stride, column_stride, last_stride) = hidden.shape[-1], states.stride()
+        shares_memory = states.untyped_storage().data_ptr() == hidden.untyped_storage().data_ptr()
+        has_whole_vectors = states.shape[-1] == size and last_stride == 1
+        steps = row_stride, column_stride, int(states.storage_offset())
+        if not (shares_memory and states._version == version and has_whole_vectors) or any(n % size for n in steps):
             return None
-        view = states.shape[:2], (rows // size, columns // size), offset // size
+        view = states.shape[:2], (steps[0] // size, steps[1] // size), steps[2] // size
         index, is_padding = (
             each.as_strided(*view).contiguous() for each in (arrangement.index, arrangement.is_padding)
         )
@@ -260,8 +275,7 @@ def _parsed(inputs: Mapping[str, Any]) -> tuple[Batch, dict[str, Any]]:
     given = {key: value for key, value in inputs.items() if value is not None}
     options = {key: value for key, value in given.items() if key not in BY_TOKEN}
     for key, value in options.items():
-        is_scalar = value.ndim == 0 if torch.is_tensor(value) else isinstance(value, (bool, int, float, str))
-        if not is_scalar or (key in _UNPADDABLE_OUTPUTS and value) or (key == "return_dict" and not value):
+        if key not in _HARMLESS_KEYWORDS and value is not _HARMLESS_VALUES.get(key):
             raise NotExact(f"the model is called with {key}")
     columns = {key: given[key] for key in BY_TOKEN if key in given}
     ids = columns.get("input_ids")

@@ -15,6 +15,8 @@ from looptrainer._unpad.rows import Row
 _PASS_COST = {"cpu": 2**16, "other": 2**21}
 # A row keeps its own copy of a shared prefix's keys and values, which is this share of what a token takes in memory.
 _KEYS_AND_VALUES = 1 / 8
+# A pass ends with one hidden state for each padded position. This many take far less than a computed token does.
+_PADDED_PER_TOKEN = 4
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,16 @@ class Group:
     tokens: int
 
 
+def _fits_padded(rows: Sequence[Row], budget: int) -> bool:
+    return len(rows) * max(map(len, rows), default=0) <= _PADDED_PER_TOKEN * budget
+
+
 def _subtrees(ordered: Iterable[tuple[Row, int]], budget: int) -> list[tuple[Group, float]]:
     """Neighbours that share a prefix stay together while they fit. Each group is with its memory, in tokens."""
     found: list[tuple[Group, float]] = []
     for row, common in ordered:
         more = len(row) - common + common * _KEYS_AND_VALUES
-        if common and found[-1][1] + more <= budget:
+        if common and found[-1][1] + more <= budget and _fits_padded([*found[-1][0].rows, row], budget):
             group, memory = found[-1]
             found[-1] = Group((*group.rows, row), True, group.tokens + len(row) - common), memory + more
         else:
@@ -57,7 +63,8 @@ def packed(ordered: Iterable[tuple[Row, int]], budget: int, preferred: int) -> l
             filled, emptiest = sizes[0]
             bins[emptiest].append(group)
             heapq.heapreplace(sizes, (filled + size, emptiest))
-        if all(size <= preferred for size, _ in sizes):
+        rows = ([row for group in groups for row in group.rows] for groups in bins)
+        if all(size <= preferred for size, _ in sizes) and all(_fits_padded(each, budget) for each in rows):
             break
     return large + [
         Group(tuple(row for each in groups for row in each.rows), True, sum(each.tokens for each in groups))

@@ -20,9 +20,15 @@ class InnerReads:
     def __init__(self) -> None:
         self._inside: list[range] = []
         self._outputs: list[range] = []
+        self._hidden_states: list[torch.Tensor] = []
 
     def forget(self) -> None:
-        self._inside, self._outputs = [], []
+        self._inside, self._outputs, self._hidden_states = [], [], []
+
+    def watched(self, states: torch.Tensor) -> torch.Tensor:
+        """Padded hidden states are copies, which the gradient of the layers after them doesn't pass through."""
+        self._hidden_states += [states] * states.requires_grad
+        return states
 
     @contextmanager
     def noting(self, makes_outputs: bool) -> Iterator[None]:
@@ -33,6 +39,9 @@ class InnerReads:
 
     def are_in(self, loss: Any) -> bool:
         """The walk ends at the backbones' outputs, so it only visits the head and the loss."""
+        hidden_states, self._hidden_states = self._hidden_states, []
+        if any(each._backward_hooks or each.retains_grad for each in hidden_states):
+            return True
         waiting, seen = [loss.grad_fn] if torch.is_tensor(loss) and any(self._inside) else [], set()
         while waiting:
             if (node := waiting.pop()) is None or node in seen:

@@ -138,9 +138,8 @@ class LayoutProbe:
 
         def error(part: slice) -> float:
             pairs = [(got.hidden[part][real[part]], expected.hidden[part][real[part]])]
-            pairs += (
-                [(got.pooled[part], expected.pooled[part])] if got.pooled is not None is not expected.pooled else []
-            )
+            if got.pooled is not None and expected.pooled is not None:
+                pairs.append((got.pooled[part], expected.pooled[part]))
             return max(relative_error(*pair) for pair in pairs)
 
         right_error, left_error = error(slice(_LEFT)), error(slice(_LEFT, None)) if left else 0.0

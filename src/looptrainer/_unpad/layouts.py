@@ -57,19 +57,21 @@ class Arrangement:
     """
 
     def __init__(
-        self, batch: Batch, rows: Sequence[Row], passes: list[Batch], paths: Sequence[torch.Tensor], **keywords: Any
+        self,
+        batch: Batch,
+        rows: Sequence[Row],
+        passes: list[Batch],
+        paths: Sequence[torch.Tensor],
+        attention: TreeAttention | None = None,
     ) -> None:
-        self._rows, self.passes, self._keywords = rows, passes, keywords
+        self._rows, self.passes, self.is_flat = rows, passes, attention is not None
+        self._keywords = {compat.ATTENTION_KEYWORD: attention} if self.is_flat else {}
         self.tokens = sum(each["input_ids"].numel() for each in passes)
         self.index = torch.zeros(batch["input_ids"].shape, dtype=torch.long)
         self.is_padding = torch.ones(batch["input_ids"].shape, dtype=torch.bool)
         for row, path in zip(rows, paths, strict=True):
             self.index[row.index] = path[(torch.arange(self.index.shape[1]) - row.start).clamp(0, len(row) - 1)]
             self.is_padding[row.index, row.start : row.end] = False
-
-    @property
-    def is_flat(self) -> bool:
-        return bool(self._keywords)
 
     def run(self, forward: Callable[..., Any], traits: Traits, device: torch.device, options: Any) -> list[Any]:
         """Each pass's outputs."""
@@ -116,7 +118,7 @@ def as_tree(
     columns["position_ids"] = positions_of([batch], rows, layout.positions)
     inputs = {key: tree.laid_out(by_row)[None] for key, by_row in columns.items()}
     attention = TreeAttention(tree, layout.kernel, hidden_size)
-    return Arrangement(batch, rows, [inputs], tree.paths, **{compat.ATTENTION_KEYWORD: attention})
+    return Arrangement(batch, rows, [inputs], tree.paths, attention)
 
 
 def in_groups(batch: Batch, groups: Sequence[Group], layout: Layout, traits: Traits) -> Arrangement:

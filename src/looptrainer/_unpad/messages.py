@@ -35,7 +35,9 @@ class Messages:
             )
 
     def has_nothing_to_skip(self) -> None:
-        self._log_once.info(f"unpad=True runs windows with no padding or prefix to skip as they are{self._logits}.")
+        self._log_once.info(
+            f"unpad=True runs batches with almost no padding or prefix to skip as they are{self._logits}."
+        )
 
     def leaves_padding(self, reason: str) -> None:
         still = " It still computes logits only where there is a label." if self.skips_logits else ""

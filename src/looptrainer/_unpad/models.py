@@ -9,7 +9,7 @@ import torch
 
 from looptrainer import compat
 from looptrainer._loss.side_effects import variables
-from looptrainer._unpad.backbone import Backbone
+from looptrainer._unpad.backbone import Backbone, Timing
 from looptrainer._unpad.messages import Messages
 from looptrainer._unpad.padding_reads import PaddingReads
 from looptrainer._unpad.rows import NotExact
@@ -28,48 +28,48 @@ def _outermost_models(module: torch.nn.Module) -> Iterator[Any]:
 
 
 class Models:
-    """Each is looked for and tried once.
+    """Each is tried once, and forgotten when the loss can no longer reach it.
 
     Attributes:
         found: Each model from transformers that can skip padding, with its backbone.
-        saved_timings: What `timings` gave in the run that this one resumes.
+        timings: What each backbone's speed trial has found, by its variable's name. A resumed run is given them.
     """
 
     def __init__(self, trainer: LoopTrainer, reads: PaddingReads, messages: Messages) -> None:
         self._trainer, self._reads, self._messages = trainer, reads, messages
-        self._searched: set[Any] = set()
-        self._seen: set[Any] = set()
+        self._by_root: dict[torch.nn.Module, list[tuple[Any, Backbone]]] = {}
         self._reason = f"{type(trainer.model).__name__} has no backbone from transformers"
         self.found: list[tuple[Any, Backbone]] = []
-        self.saved_timings: dict[int, float] = {}
+        self.timings: dict[str, float] = {}
 
     def find(self, loss_fn: Any) -> str | None:
-        """Add those that this loss can reach. Returns why no model can skip padding, if none can."""
-        trainer = self._trainer
-        if (search := (trainer.model, getattr(loss_fn, "__code__", type(loss_fn)))) not in self._searched:
-            self._searched.add(search)
-            others = (each for _, each in variables(trainer, loss_fn) if isinstance(each, torch.nn.Module))
-            for root in (trainer.model, *others):
-                for model in _outermost_models(root):
-                    self._add(root, model)
+        """Look for those that this loss can reach. Returns why no model can skip padding, if none can."""
+        trainer, before = self._trainer, self._by_root
+        others = ((name, each) for name, each in variables(trainer, loss_fn) if isinstance(each, torch.nn.Module))
+        self._by_root, self.found = {}, []
+        for name, root in (("model", trainer.model), *others):
+            if root not in self._by_root:
+                self._by_root[root] = before[root] if root in before else list(self._tried(name, root))
+                self.found += self._by_root[root]
         return None if self.found else self._reason
 
-    def _add(self, root: Any, model: Any) -> None:
-        if (module := compat.backbone_of(model)) in self._seen:
-            return
-        self._seen.add(module)
-        try:
-            backbone = Backbone(self._trainer, root, module, self._reads, self._messages)
-        except NotExact as error:
-            self._reason = str(error) if root is self._trainer.model else self._reason
-            return
-        backbone.most_tokens = self.saved_timings.get(len(self.found), backbone.most_tokens)
-        backbone.try_layouts()
-        self.found.append((model, backbone))
+    def _tried(self, name: str, root: Any) -> Iterator[tuple[Any, Backbone]]:
+        """A wrapper around a model that has been found already, or a part of it, adds nothing."""
+        seen = {backbone.module for _, backbone in self.found}
+        for number, model in enumerate(_outermost_models(root)):
+            is_part = root is not self._trainer.model and model in self._trainer.model.modules()
+            if (module := compat.backbone_of(model)) in seen or is_part:
+                continue
+            seen.add(module)
+            try:
+                backbone = Backbone(
+                    self._trainer, root, module, self._reads, self._messages, Timing(self.timings, f"{name} {number}")
+                )
+            except NotExact as error:
+                self._reason = str(error) if root is self._trainer.model else self._reason
+                continue
+            backbone.try_layouts()
+            yield model, backbone
 
     def backbone_of(self, model: Any) -> Backbone | None:
         return next((backbone for each, backbone in self.found if each is model), None)
-
-    def timings(self) -> dict[int, float]:
-        found = ((number, backbone.most_tokens) for number, (_, backbone) in enumerate(self.found))
-        return self.saved_timings | {number: share for number, share in found if share is not None}

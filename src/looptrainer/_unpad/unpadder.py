@@ -7,6 +7,7 @@ and logits are computed only where there is a label (`head.py`).
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -29,7 +30,7 @@ from looptrainer._unpad.lora import fused
 from looptrainer._unpad.loss_probes import fusable_lora_layers
 from looptrainer._unpad.messages import Messages
 from looptrainer._unpad.models import Models
-from looptrainer._unpad.padding_reads import DryRun, PaddingReads, masks_of
+from looptrainer._unpad.padding_reads import DryRun, LossTraits, PaddingReads, masks_of
 from looptrainer._unpad.regrouping import Regrouper, has_models_loss
 from looptrainer._unpad.rows import BY_TOKEN, Batch, NotExact
 from looptrainer._utils.distributed import Collectives
@@ -61,18 +62,18 @@ class Unpadder:
         self.reads = PaddingReads(trainer, hooks, dry_run, self._messages)
         self._models = Models(trainer, self.reads, self._messages)
         self._unsupported: str | None = None
-        self._has_models_loss = self._has_own_step = self._trl_prepares = False
+        self._loss_traits = LossTraits()
         self._cache: list[tuple[Fingerprint, list[Group], list[Piece]]] = []
 
     def check_trainer(self) -> None:
         """Before each window and evaluation, as a loss may be assigned to the trainer at any time."""
         trainer = self._trainer
         self._unsupported = _unsupported_reason(trainer) or self._parameter_hooks
-        self._has_models_loss = self._hooks.loss_fn is None and has_models_loss(trainer)
-        self._has_own_step = (
-            bool(compat.foreign_method(trainer, "training_step")) and not trainer._loop_state.evaluating
+        self._loss_traits = LossTraits(
+            is_models=self._hooks.loss_fn is None and has_models_loss(trainer),
+            has_own_step=bool(compat.foreign_method(trainer, "training_step")) and not trainer._loop_state.evaluating,
+            trl_prepares=compat.defined_by(trainer, "_prepare_inputs", "trl"),
         )
-        self._trl_prepares = compat.defined_by(trainer, "_prepare_inputs", "trl")
         self._unsupported = self._unsupported or self._models.find(self._hooks.loss_fn)
 
     def forget(self) -> None:
@@ -80,10 +81,11 @@ class Unpadder:
         self._cache = []
 
     def state_dict(self) -> dict[str, Any]:
-        return {"refused": self.reads.refused, "most_tokens": self._models.timings()}
+        return {"losses": self.reads.state_dict(), "timings": self._models.timings}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.reads.refused, self._models.saved_timings = dict(state["refused"]), dict(state["most_tokens"])
+        self.reads.load_state_dict(state["losses"])
+        self._models.timings.update(state["timings"])
 
     # What is tried once
 
@@ -106,7 +108,7 @@ class Unpadder:
 
     def _regrouper(self, batches: Sequence[Any]) -> Regrouper | None:
         """`None` unless these batches' loss is the model's own, and is known."""
-        regrouper = self._known_loss if self._has_models_loss and not self._unsupported else None
+        regrouper = self._known_loss if self._loss_traits.is_models and not self._unsupported else None
         if regrouper is not None and not regrouper.suits(batches):
             regrouper = None
         self._messages.skips_logits = regrouper is not None and regrouper.skips_logits
@@ -124,7 +126,7 @@ class Unpadder:
         """Every process must call this, and all get the same number of pieces."""
         self.check_trainer()
         regrouper, plan = self._regrouper(window.batches), None
-        if regrouper is not None:
+        if regrouper is not None and regrouper.backbone.takes_regrouped:
             with suppress(NotExact):  # `_context` says why.
                 plan = self._plan(regrouper, window)
         # This process can run as few pieces as it has groups, and as many as it has rows.
@@ -175,12 +177,12 @@ class Unpadder:
     def for_loss(self, batch: Any) -> Context:
         """For an evaluation's batch. It stays one batch, so that all processes run the same number of passes."""
         self.check_trainer()
-        return self._context([batch])
+        return self._context([batch], entries=1)
 
     # The contexts that a micro-batch runs in
 
-    def _context(self, batches: Sequence[Any]) -> Context:
-        """For batches that are run as they are."""
+    def _context(self, batches: Sequence[Any], entries: int | None = None) -> Context:
+        """For batches that are run as they are. After its first `entries`, it is entered by this process alone."""
         if reason := self._unsupported:
             self._messages.is_plain(reason)
             return nullcontext
@@ -191,7 +193,7 @@ class Unpadder:
                 self._messages.leaves_padding(str(error))
                 return partial(self._under_models_loss, regrouper, self._lora_layers, None)
             return partial(self._under_models_loss, regrouper, self._lora_layers, layouts.get(False) or layouts[True])
-        if not self._has_models_loss and not compat.numbers_nodes():
+        if not self._loss_traits.is_models and not compat.numbers_nodes():
             self.reads.refuse("a newer torch is needed to see which of the model's tensors this loss reads")
         if reason := self.reads.refusal:
             self._messages.is_plain(reason)
@@ -199,7 +201,8 @@ class Unpadder:
         # These are read at once, so that no call of the model has to wait for its own.
         columns = (batch.get(key) for batch in batches if isinstance(batch, Mapping) for key in BY_TOKEN)
         on_host([*filter(torch.is_tensor, columns), *(mask for batch in batches for mask in masks_of(batch))])
-        return partial(self._under_any_loss, self._lora_layers)
+        is_together = itertools.repeat(True) if entries is None else iter([True] * entries)
+        return lambda: self._under_any_loss(self._lora_layers, may_try=next(is_together, False))
 
     @contextmanager
     def _under_models_loss(
@@ -215,7 +218,7 @@ class Unpadder:
             yield
 
     @contextmanager
-    def _under_any_loss(self, lora_layers: list[Any]) -> Iterator[None]:
+    def _under_any_loss(self, lora_layers: list[Any], may_try: bool) -> Iterator[None]:
         found = self._models.found
         with ExitStack() as stack:
             for model, backbone in found:
@@ -225,7 +228,7 @@ class Unpadder:
                     stack.enter_context(labelled_states(model))
             stack.enter_context(fused(lora_layers))
             roots = [backbone.root for _, backbone in found]
-            stack.enter_context(self.reads.inside_loss(roots, self._has_own_step, self._trl_prepares))
+            stack.enter_context(self.reads.inside_loss(roots, self._loss_traits, may_try))
             yield
 
 

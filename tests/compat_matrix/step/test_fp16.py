@@ -1,5 +1,6 @@
 """Under fp16 every optimizer and override gets true gradients, and a run that only overflows is no success."""
 
+import copy
 import math
 
 import pytest
@@ -10,12 +11,13 @@ from two_stages import TwoStages, head_only
 
 from looptrainer import LoopTrainer
 from tests.compat_matrix.step.test_nonfinite import logged, spoiling
-from tests.compat_matrix.test_recipes import RECIPES, recipe_case, small
+from tests.compat_matrix.test_recipes import RECIPES, Small, recipe_case, small
 from tests.harness import stock
 from tests.harness.case import isolated, looping
-from tests.harness.devices import in_fp16, needs_scaler
+from tests.harness.devices import DEVICE, in_fp16, needs_scaler
 from tests.harness.differential import compare
 from tests.harness.oracle import RATE, descend, error, flat, plain_loop, sgd_case
+from tests.harness.ranks import on_two_ranks
 from tests.harness.runs import assert_resumes_exactly
 from tests.harness.sessions import calls_of, fed, opened
 
@@ -30,7 +32,8 @@ class TwoShortStages(TwoStages):
 
 
 @pytest.mark.parametrize("recipe", [*RECIPES, Ema, TwoShortStages])
-def test_a_recipe_matches_its_run_in_fp32(recipe):
+def test_a_recipe_matches_its_run_in_fp32(recipe, monkeypatch):
+    monkeypatch.setattr(Small, "teacher", copy.deepcopy(Small.teacher).to(DEVICE))
     changes = RECIPES[recipe][1] if recipe in RECIPES else {"wrap": head_only} if recipe is TwoShortStages else {}
     case = recipe_case(1, 4, **changes, max_grad_norm=100.0)
     exact, half = (each.train(small(recipe)) for each in (case, in_fp16(case, **SAFE)))
@@ -90,6 +93,15 @@ class UnscalesEarly(LoopTrainer):
         return loss
 
 
+class WritesTrueGradients(BiasesApart):
+    def compute_gradients(self, run, window):
+        loss = super().compute_gradients(run, window)
+        for parameter in self.model.parameters():
+            parameter.grad = parameter.grad.clamp(-50, 50) - 1
+        sum(parameter.sum() for parameter in self.model.parameters()).backward()
+        return loss
+
+
 class RunsAgainInTheUpdate(LoopTrainer):
     def optimizer_step(self, run, window):
         self.compute_gradients(run, window)
@@ -112,7 +124,7 @@ OVERRIDES = [BiasesApart, PreparedByAccelerate, AsTorchAdvises, ClipsByHand, Uns
 
 
 @pytest.mark.parametrize("clip", [0.0, 100.0])
-@pytest.mark.parametrize("base", [*OVERRIDES, RunsAgainInTheUpdate, MakesItsOwnGradients])
+@pytest.mark.parametrize("base", [*OVERRIDES, WritesTrueGradients, RunsAgainInTheUpdate, MakesItsOwnGradients])
 def test_an_override_gets_true_gradients(base, clip):
     trainer = in_fp16(CASE.but(max_grad_norm=clip), **SAFE).train(base)
     assert error(CASE, trainer.model, plain_loop(CASE)[0]) < ROUNDING
@@ -135,6 +147,57 @@ def test_a_parameter_outside_the_model_gets_a_true_gradient():
             self.second.zero_grad()
 
     assert in_fp16(CASE, **SAFE).train(Shifted).shift.item() == pytest.approx(-3 * 6)
+
+
+class Adversarial(LoopTrainer):
+    """Another network is stepped inside `compute_gradients`."""
+
+    spoilt = ()
+
+    def init_state(self, run):
+        self.weight = torch.zeros((), device=self.args.device, requires_grad=True)
+        self.others = {"critic": torch.optim.SGD([self.weight], lr=1.0)}
+
+    def train_critic(self):
+        self.accelerator.backward(self.weight * (math.inf if self.state.global_step in self.spoilt else 3))
+        self.others["critic"].step()
+        self.others["critic"].zero_grad()
+
+    def compute_gradients(self, run, window):
+        loss = super().compute_gradients(run, window)
+        self.train_critic()
+        return loss
+
+
+def test_an_optimizer_may_be_stepped_in_any_phase():
+    class AlsoAfterwards(Adversarial):
+        def run_step(self, run, window):
+            step = self.begin_step(run, window)
+            step.loss = self.compute_gradients(run, window)
+            self.apply_gradients(run, step)
+            self.train_critic()
+            self.end_step(run, step)
+
+    trainer = in_fp16(CASE, init_scale=64.0).train(AlsoAfterwards)
+    assert trainer.weight.item() == pytest.approx(-3 * 12)
+    assert error(CASE, trainer.model, plain_loop(CASE)[0]) < ROUNDING
+
+
+def test_and_skips_an_overflow_there():
+    trainer = in_fp16(CASE, init_scale=64.0).train(type("Spoilt", (Adversarial,), {"spoilt": {2}}))
+    assert (trainer.weight.item(), trainer.accelerator.scaler.get_scale()) == (-3 * 5, 32)
+
+
+def test_gradients_may_be_kept_for_the_next_step():
+    class EveryOther(LoopTrainer):
+        def optimizer_step(self, run, window):
+            return super().optimizer_step(run, window) if self.state.global_step % 2 else False
+
+        def zero_gradients(self, run):
+            if self.state.global_step % 2:
+                super().zero_gradients(run)
+
+    assert error(CASE, in_fp16(CASE, **SAFE).train(EveryOther).model, CASE.train(EveryOther).model) < ROUNDING
 
 
 def test_an_overflow_in_the_second_optimizer_s_gradient_skips_both():
@@ -164,6 +227,31 @@ def test_overflows_are_skipped_as_on_trainer(optimizer):
     trainer = compare(case).trainer
     assert trainer.accelerator.scaler.get_scale() < 2.0**26
     assert trainer.accelerator.optimizer_step_was_skipped is False
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="the processes are forked")
+def test_an_overflow_on_one_process_lowers_the_scale_on_all():
+    class Spoiling(LoopTrainer):
+        def init_state(self, run):
+            self.own = torch.zeros(1, requires_grad=True)
+            self.second = torch.optim.SGD([self.own], lr=0.1)
+
+        def compute_gradients(self, run, window):
+            self.own.grad = torch.tensor(
+                [math.inf if (self.args.process_index, self.state.global_step) == (1, 0) else 0.0]
+            )
+            return super().compute_gradients(run, window)
+
+    case = in_fp16(CASE.but(max_steps=2), init_scale=1024.0)
+    assert on_two_ranks(lambda rank: case.train(Spoiling).accelerator.scaler.get_scale()) == [512, 512]
+
+
+def test_the_scaler_s_state_has_the_real_scale_during_the_update():
+    class Saving(LoopTrainer):
+        def optimizer_step(self, run, window):
+            self.saved = self.accelerator.scaler.state_dict()
+
+    assert in_fp16(CASE.but(max_steps=1), **SAFE).train(Saving).saved["scale"] == SAFE["init_scale"]
 
 
 ALL_NAN = CASE.but(wrap=spoiling(range(10**6), where="last bias"), gradient_accumulation_steps=1)

@@ -1,6 +1,8 @@
 """unpad below a loss that it doesn't know: the loss gains if it ignores padding, and is still right if it reads it."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from tests.harness.architectures import counting, messages, one_update, path_of,
 from tests.harness.case import isolated, looping
 from tests.harness.oracle import ACROSS, error, flat, sgd_case
 from tests.harness.ranks import on_two_ranks
-from tests.harness.runs import assert_resumes_exactly
+from tests.harness.runs import assert_resumes_exactly, given
 from tests.harness.sessions import calls_of, opened
 
 pytestmark = [
@@ -185,7 +187,43 @@ def detached(trainer, model, inputs):
     return outputs.loss * outputs.logits.detach().std()
 
 
+def damped(trainer, model, inputs):
+    outputs = model(**inputs, output_hidden_states=True)
+    if torch.is_grad_enabled():
+        outputs.hidden_states[1].register_hook(lambda gradient: gradient / 10)
+    return outputs.loss
+
+
+def salient(trainer, model, inputs):
+    outputs = model(**inputs, output_hidden_states=True)
+    if not torch.is_grad_enabled():
+        return outputs.loss
+    return outputs.loss * (1 + torch.autograd.grad(outputs.loss, outputs.hidden_states[1], retain_graph=True)[0].norm())
+
+
+def normalised(trainer, model, inputs):
+    outputs, before = model(**inputs), getattr(trainer, "size", 1)
+    trainer.size = outputs.logits.std().item()
+    return outputs.loss / before
+
+
+def by_the_largest(trainer, model, inputs):
+    logits = logits_of(model, inputs)
+    return next_token_loss(logits / logits.detach().abs().max(), inputs)
+
+
+def logging_it(trainer, model, inputs):
+    outputs = model(**inputs)
+    trainer.log({"size": outputs.logits.std().item()})
+    return outputs.loss
+
+
 READING = {
+    "a hook on a hidden state's gradient": with_loss(damped),
+    "a hidden state's gradient": with_loss(salient),
+    "a running mean": with_loss(normalised),
+    "the largest logit": with_loss(by_the_largest),
+    "a logged figure": with_loss(logging_it),
     "an unmasked z-loss": with_term(lambda logits, inputs: 0.1 * logits.logsumexp(-1).square().mean()),
     "a faint one": with_term(lambda logits, inputs: 1e-9 * logits.square().mean()),
     "the last column": with_term(lambda logits, inputs: logits[:, -1].square().mean()),
@@ -320,3 +358,109 @@ def test_the_trial_leaves_no_trace_in_the_loss_s_own_state():
             return loss
 
     assert len(CASE.but(max_steps=2).train(Counting).seen) == 6
+
+
+@pytest.mark.parametrize("precision", [{}, {"bf16": True}], ids=str)
+@stock.needs("5.3", "is_causal as a keyword")
+def test_a_keyword_that_changes_attention_is_not_laid_out(precision):
+    base = with_loss(lambda trainer, model, inputs: model(**inputs, is_causal=False).loss)
+    distance, said = unpadding_error(tiny("llama"), ROWS, base=base, **precision)
+    assert distance < (2e-2 if precision else ROUNDING)
+    assert "is called with is_causal" in said[0]
+
+
+def test_a_window_that_is_run_again_starts_from_the_loss_s_earlier_state():
+    class WithMemory(LaterReadsPadding):
+        def init_state(self, run):
+            self.bank = [1.0]
+
+        def extra_losses(self, inputs, outputs):
+            self.bank.append(1.1 * self.bank[-1])
+            return {
+                **super().extra_losses(inputs, outputs),
+                "bank": self.bank[-1] * outputs.logits[:, 0].square().mean(),
+            }
+
+    plain, ours = (CASE.train(looping(WithMemory, unpad=unpad)) for unpad in (False, True))
+    assert error(CASE, ours.model, plain.model) < 1e-4
+    assert ours.bank == plain.bank
+
+
+def test_a_hook_that_is_first_read_later_gets_the_padded_shape():
+    def later(trainer, model, inputs):
+        seen = []
+        hook = trainer.model.model.layers[0].mlp.register_forward_hook(lambda _, args, output: seen.append(output))
+        loss = model(**inputs).loss
+        hook.remove()
+        return loss + seen[0][inputs["attention_mask"].bool()].mean() if trainer.state.global_step else loss
+
+    plain, ours = (CASE.train(looping(with_loss(later), unpad=unpad)) for unpad in (False, True))
+    assert error(CASE, ours.model, plain.model) < 1e-4
+
+
+def test_processes_try_a_loss_together_as_it_may_exchange_tensors():
+    class Exchanging(Smoothed):
+        def compute_loss(self, *args, **kwargs):
+            torch.distributed.all_reduce(torch.ones(1))
+            return super().compute_loss(*args, **kwargs)
+
+    rows = [
+        row if index // 4 % 2 else {key: each[-4:] for key, each in row.items()}
+        for index, row in enumerate(CASE.data())
+    ]
+    case = given(CASE.but(**ACROSS, num_train_epochs=1), train_dataset=lambda: rows[:24])
+
+    def work(rank):
+        plain, ours = (case.train(looping(Exchanging, unpad=unpad, loss_reduction="labels")) for unpad in (False, True))
+        return error(case, ours.model, plain.model)
+
+    assert max(on_two_ranks(work)) < 1e-4
+
+
+def test_a_loss_whose_calls_can_not_be_laid_out_is_tried_once():
+    def embedded(trainer, model, inputs):
+        states = trainer.model.get_input_embeddings()(inputs["input_ids"])
+        return model(inputs_embeds=states, attention_mask=inputs["attention_mask"], labels=inputs["labels"]).loss
+
+    def watched(model):
+        model.register_forward_hook(lambda *_: calls.append(1))
+        return model
+
+    calls = []
+    CASE.but(wrap=watched).train(looping(with_loss(embedded), unpad=True, loss_reduction="labels"))
+    assert len(calls) == 2 * CASE.batches + 1
+
+
+def test_a_teacher_that_is_dropped_is_freed():
+    class Dropping(looping(Smoothed, unpad=True)):
+        def init_state(self, run):
+            self.teacher = tiny("llama")
+            self.alive = weakref.ref(self.teacher.model)
+
+        def run_step(self, run, window):
+            self.teacher = self.teacher if self.state.global_step < 1 else None
+            super().run_step(run, window)
+
+        def finalize(self, run):
+            gc.collect()
+            assert self.alive() is None
+            return super().finalize(run)
+
+    assert CASE.but(max_steps=3).train(Dropping).state.global_step == 3
+
+
+@pytest.mark.parametrize("base", [LoopTrainer, Smoothed])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_hook_that_begins_to_change_a_layer_by_position_gets_the_padded_shape(base, in_place):
+    class Steering(base):
+        def init_state(self, run):
+            def steer(module, args, output):
+                change = self.state.global_step * 0.1 * torch.arange(output.shape[1])[:, None]
+                return None if not self.state.global_step else output.add_(change) if in_place else output + change
+
+            self.model.model.layers[0].mlp.register_forward_hook(steer)
+
+    with messages() as said:
+        plain, ours = (CASE.but(max_steps=3).train(looping(Steering, unpad=unpad)) for unpad in (False, True))
+    assert error(CASE, ours.model, plain.model) < 1e-4
+    assert any("a forward hook changes" in message for message in said)

@@ -170,3 +170,22 @@ def test_a_resume_with_dropout_is_exact(base):
     with messages() as said:
         assert_resumes_exactly(given(case, train_dataset=lambda: rows), looping(base, unpad=True))
     assert path_of(said) == "flat"
+
+
+def test_a_long_row_is_not_padded_with_many_short_ones():
+    shapes, model = [], tiny("llama")
+    model.model.register_forward_hook(
+        lambda module, args, output: shapes.extend([output[0].shape[:2]] * module.training)
+    )
+    rows = [{"input_ids": [5] * 60, "labels": [5] * 60}, *rows_for("causal", count=63, longest=3)]
+    assert unpadding_error(model, rows, per_device_train_batch_size=2, gradient_accumulation_steps=32)[0] < ROUNDING
+    assert max(shape.numel() for shape in shapes) <= 4 * 2 * 60
+
+
+def test_an_evaluated_row_without_labels_may_be_longer_than_the_sliding_window():
+    rows = [*rows_for("causal", count=3, longest=8), {"input_ids": [5] * 30, "labels": [-100] * 30}]
+    case = Case(
+        "causal", wrap=lambda _: tiny("mistral", sliding_window=16), drive=lambda trainer: trainer.evaluate(rows)
+    )
+    plain, ours = (case.train(looping(unpad=unpad)).state.log_history[-1]["eval_loss"] for unpad in (False, True))
+    assert ours == pytest.approx(plain, rel=ROUNDING)
