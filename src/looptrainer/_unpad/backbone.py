@@ -22,6 +22,7 @@ from looptrainer._unpad.messages import Messages
 from looptrainer._unpad.padding_reads import PaddingReads
 from looptrainer._unpad.rows import BY_TOKEN, Batch, NotExact, Row, real_rows
 from looptrainer._unpad.tree import Sharing
+from looptrainer._unpad.trials import trying
 from looptrainer._utils.modules import evaluating
 from looptrainer._utils.rng import fork_rng
 
@@ -95,7 +96,8 @@ class Backbone:
         if not flat and self._trainer.is_fsdp_enabled:
             return "under FSDP every process must make the same number of passes"
         try:
-            return self.probe.layout(flat)
+            with trying(self._trainer, self.root):
+                return self.probe.layout(flat)
         except NotExact as error:
             return str(error)
 

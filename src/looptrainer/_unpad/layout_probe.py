@@ -111,6 +111,8 @@ class LayoutProbe:
         batch = self._batch(left)
         inputs = {key: value.to(self._device) for key, value in batch.items()}
         result = self._run(lambda forward, options: forward(**inputs, **options), left)
+        if len(result.gradient) != batch["input_ids"].numel():
+            raise NotExact("the model adds tokens of its own")
         result = replace(result, gradient=result.gradient.view(*batch["input_ids"].shape, -1))
         # A dependence is told by the gradient, which is exactly zero or not. A comparison would let a faint one pass.
         reached, allowed = result.gradient.ne(0).any(-1), batch["attention_mask"].bool()
