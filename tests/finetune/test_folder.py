@@ -65,7 +65,7 @@ def test_early_stopping_is_final_until_it_is_given_more_patience(model):
 
 
 def test_a_model_that_got_worse_is_said_to(model, caplog):
-    finished(config(model, learning_rate=30.0, max_steps=2))
+    finished(config(model, method="full", learning_rate=3.0, max_steps=2))
     assert "Training has not lowered the evaluation loss" in caplog.text
 
 
