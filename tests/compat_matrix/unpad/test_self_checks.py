@@ -104,3 +104,13 @@ def test_in_fp16_a_lower_loss_scale_cures_the_head_s_overflow(base):
     first, second = (run.model.lm_head.weight[:, 0] for run in (plain, ours))
     assert (second / second.norm() - first / first.norm()).norm() < 0.05
     assert second.norm() >= 0.95 * first.norm() > 0
+
+
+def test_the_chunked_loss_rounds_little_over_a_real_vocabulary():
+    """torch's own log_softmax can be a hundred times further off on a CPU."""
+    logits = torch.randn(16, 49152, generator=torch.Generator().manual_seed(0)) * 2
+    logits[:, 0] += 16
+    exact, targets = logits.double().requires_grad_(), torch.ones(16, dtype=torch.long)
+    torch.nn.functional.cross_entropy(exact, targets, reduction="sum").backward()
+    head._chunk_loss(logits, targets)
+    assert (logits - exact.grad).norm() < 1e-6 * exact.grad.norm()
