@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 from tools.cells import ROOT
 from tools.environments import process_environment
 
-MOST_SKIPPED = 0.2  # the oldest release lacks the features of about one test in twelve
+MOST_SKIPPED = 0.2  # the oldest release lacks the features of about one test in six
 
 
 def run_tests(python, pytest_arguments=()):

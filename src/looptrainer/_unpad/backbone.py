@@ -122,6 +122,10 @@ class Backbone:
             raise NotExact("a row's first label is predicted from padding, so set it to -100")
         return layout
 
+    @property
+    def has_flat_layout(self) -> bool:
+        return isinstance(self._layouts[True], Layout)
+
     def is_causal(self) -> bool:
         return self.probe.is_causal
 

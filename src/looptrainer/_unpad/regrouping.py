@@ -51,11 +51,11 @@ class Regrouper:
         elif not self._is_sft:
             self._head = probe.head()
             probe.require_right_chunks(self._head)
-        elif compat.fuses_head(trainer):
+        elif compat.fuses_head(trainer) or not backbone.has_flat_layout:
             probe.head()
         else:
-            raise NotExact("this TRL computes its metrics from all logits")
-        self.skips_logits = task == "next token"
+            raise NotExact("this TRL takes all logits, and a flat group's would be more than a micro-batch's")
+        self.skips_logits = task == "next token" and (not self._is_sft or compat.fuses_head(trainer))
 
     def suits(self, batches: Sequence[Any]) -> bool:
         """A classifier's head may read a column that padding on the left fills, which only a check of it can show."""
