@@ -80,11 +80,10 @@ class Backbone:
 
     def try_layouts(self) -> None:
         """Outside of any forward pass, try each layout that a call may need."""
-        if not self._layouts:
-            self._layouts[True] = flat = self._try(flat=True)
-            suffices = isinstance(flat, Layout) and flat.padding_token and self.span == self.max_width == sys.maxsize
-            if not suffices:
-                self._layouts[False] = self._try(flat=False)
+        self._layouts[True] = flat = self._try(flat=True)
+        suffices = isinstance(flat, Layout) and flat.padding_token and self.span == self.max_width == sys.maxsize
+        if not suffices:
+            self._layouts[False] = self._try(flat=False)
 
     def _try(self, flat: bool) -> Layout | str:
         if self.root is self._trainer.model and architectures.uses_neftune(self._trainer):

@@ -47,7 +47,7 @@ class _Lora(torch.autograd.Function):
         )
 
 
-def is_plain_linear(module: Any) -> bool:
+def _is_plain_linear(module: Any) -> bool:
     """Whether this is an ordinary `nn.Linear` without hooks, so that its `forward` can be bypassed."""
     hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     plain = type(module) is torch.nn.Linear and type(module.weight) is torch.nn.Parameter
@@ -59,7 +59,7 @@ def _parts(layer: Any) -> tuple[Any, Any, Any, float] | None:
     if (parts := compat.plain_lora(layer)) is None:
         return None
     base, (_, down, up, _) = layer.base_layer, parts
-    if not all(map(is_plain_linear, (base, down, up))) or up.bias is not None:
+    if not all(map(_is_plain_linear, (base, down, up))) or up.bias is not None:
         return None
     return None if base.weight.requires_grad or (base.bias is not None and base.bias.requires_grad) else parts
 
