@@ -1,5 +1,6 @@
 """Train on the same rows under Trainer or TRL, the fastest alternatives, and `LoopOptions(unpad=True)`."""
 
+import collections
 import dataclasses
 import importlib.util
 import itertools
@@ -162,6 +163,26 @@ class Clock(transformers.TrainerCallback):
         self.ends.append(clock())
 
 
+class Profile(transformers.TrainerCallback):
+    """Where the last update's time goes, on a CPU."""
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        if state.global_step == state.max_steps - 1:
+            self.profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]).__enter__()
+
+    def on_step_end(self, args, state, control, **kwargs):
+        if state.global_step == state.max_steps:
+            self.profiler.__exit__(None, None, None)
+
+    def shares(self):
+        seconds = collections.Counter()
+        for event in self.profiler.key_averages():
+            is_product = event.key in ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm")
+            kind = "products" if is_product else "attention" if "attention" in event.key else "the rest"
+            seconds[kind] += event.self_cpu_time_total
+        return {f"{kind}, %": 100 * seconds[kind] / seconds.total() for kind in ("products", "attention", "the rest")}
+
+
 def floor(model, rows, loss):
     """Seconds for the matrix products that these rows can't do without, at the device's best rate for them."""
     head = model.get_output_embeddings()
@@ -194,7 +215,7 @@ def build_trainer(options, contender, workload, folder):
         kind, parts = with_loop(kind), {**parts, "loop_options": LoopOptions(unpad=True)}
     args = arguments(
         folder,
-        max_steps=1 + options.updates,
+        max_steps=1 + options.updates + options.profile,
         per_device_train_batch_size=size,
         gradient_accumulation_steps=workload.accumulation,
         learning_rate=2e-4 if workload.lora else 2e-5,
@@ -228,10 +249,13 @@ def measure(options, contender, workload):
             torch.cuda.reset_peak_memory_stats()
         logger = logging.getLogger("looptrainer")
         logger.addHandler(said := logging.handlers.BufferingHandler(100))
+        if profile := Profile() if options.profile else None:
+            trainer.add_callback(profile)
         trainer.train()
     first, *seconds = (end - start for start, end in itertools.pairwise(timer.ends))
     return {
-        "seconds": statistics.median(seconds),
+        "seconds": statistics.median(seconds[: options.updates]),
+        **(profile.shares() if profile else {}),
         "GB above the model": (torch.cuda.max_memory_allocated() / 1e9 if CUDA else peak_memory()) - loaded,
         "last loss": trainer.state.log_history[-2]["loss"],
         "warm-up": first,
@@ -249,6 +273,7 @@ def main():
     parser.add_argument("--updates", type=int, default=6 if CUDA else 2, help="those that are timed")
     parser.add_argument("--scale", type=int, default=2 if CUDA else 1, help="multiplies each batch size")
     parser.add_argument("--without", nargs="+", default=[], choices=ALTERNATIVES)
+    parser.add_argument("--profile", action="store_true", help="profile one more update on the CPU")
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the speeds")
     options = parser.parse_args()
     if options.data and options.model in SHAPES:

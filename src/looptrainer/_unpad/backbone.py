@@ -255,7 +255,8 @@ class Backbone:
     def _spread(self, arrangement: Arrangement, until_end: ExitStack, states: torch.Tensor) -> torch.Tensor:
         if states.requires_grad and arrangement.is_flat:  # The backward pass may run the layers again.
             states.register_hook(lambda _: until_end.enter_context(compat.attention_replaced(self.traits.configs)))
-        return self.reads.inner.watched(self.reads.spread(states, arrangement.index, arrangement.is_padding))
+        padded = states.index_select(0, on_device(arrangement.index.flatten(), states.device))
+        return self.reads.inner.watched(self.reads.watched(padded, arrangement.is_padding))
 
     def tokens_of(self, states: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
         """For a slice of the latest call's hidden states: each position's computed token, and which are padding."""

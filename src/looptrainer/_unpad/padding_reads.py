@@ -140,17 +140,16 @@ class PaddingReads:
             return False
         return True
 
-    def spread(self, values: torch.Tensor, index: torch.Tensor, is_padding: torch.Tensor) -> torch.Tensor:
-        """From a row for each computed token to the padded shape."""
-        padded = values.index_select(0, on_device(index.flatten(), values.device))
+    def watched(self, padded: torch.Tensor, is_padding: torch.Tensor) -> torch.Tensor:
+        """From a row for each padded position to the batch's shape. The values at padding are stand-ins."""
         if self._mode is _Mode.TRIAL_WITH_OTHER_VALUES:
-            where = on_device(is_padding.flatten().nonzero()[:, 0], values.device)
-            others = 1.5 * padded[where].flip(-1)
-            others[:, 0], others[:, -1] = (sign * 1.25 * values.abs().amax() for sign in (1, -1))  # For a max or a min.
+            where = on_device(is_padding.flatten().nonzero()[:, 0], padded.device)
+            others, largest = 1.5 * padded[where].flip(-1), torch.maximum(padded.amax(), -padded.amin())
+            others[:, 0], others[:, -1] = 1.25 * largest, -1.25 * largest  # For a loss that takes a max or a min.
             padded[where] = others
         elif self._mode is _Mode.CHECKED and padded.requires_grad and is_padding.any():
-            padded.register_hook(functools.partial(self._note, on_device(is_padding.flatten(), values.device)))
-        return padded.view(*index.shape, -1)
+            padded.register_hook(functools.partial(self._note, on_device(is_padding.flatten(), padded.device)))
+        return padded.view(*is_padding.shape, -1)
 
     def _note(self, is_padding: torch.Tensor, gradient: torch.Tensor | None) -> None:
         """A NaN doesn't count, since an overflow gives one at masked positions too."""
