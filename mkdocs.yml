@@ -34,6 +34,7 @@ nav:
       - metrics.md
       - evaluation.md
       - checkpoints.md
+      - check.md
       - faults.md
       - speed.md
       - devices.md

@@ -203,7 +203,7 @@ def floor(model, rows, loss):
     return work / max(statistics.median(map(rate, [each] * 5)) for each in trials)
 
 
-def build_trainer(options, contender, workload, folder):
+def build_trainer(options, contender, workload, folder, warms_up=True):
     model, size = build_model(options, workload), workload.batch_size * options.scale
     if options.data:
         texts = data.real_texts(options.data, transformers.AutoTokenizer.from_pretrained(options.model))
@@ -211,8 +211,8 @@ def build_trainer(options, contender, workload, folder):
         texts = data.made_up_texts(model.config.vocab_size)
     rows = workload.rows(texts, size * workload.accumulation)
     kind, arguments, parts, settings = set_up(contender, workload.loss, rows, word_tokenizer(model.config.vocab_size))
-    if contender == "unpad":
-        kind, parts = with_loop(kind), {**parts, "loop_options": LoopOptions(unpad=True)}
+    if contender in ("unpad", "loop"):
+        kind, parts = with_loop(kind), {**parts, "loop_options": LoopOptions(unpad=contender == "unpad")}
     args = arguments(
         folder,
         max_steps=1 + options.updates + options.profile,
@@ -235,7 +235,7 @@ def build_trainer(options, contender, workload, folder):
         is_first = next(calls) < workload.accumulation
         return collate([{key: shortened(each) for key, each in row.items()} for row in batch] if is_first else batch)
 
-    trainer.data_collator = short_at_first
+    trainer.data_collator = short_at_first if warms_up else collate
     return trainer, rows
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from looptrainer._compat.releases import check_installed_release
 
 if TYPE_CHECKING:
+    from looptrainer._diagnosis.report import CheckReport
     from looptrainer._loss.trace import declare_reduction
     from looptrainer._with_loop import with_loop
     from looptrainer.options import LoopOptions
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
 
 __all__ = [
+    "CheckReport",
     "ForwardResult",
     "LoopOptions",
     "LoopTrainer",
@@ -29,6 +31,7 @@ __version__ = "0.2.0"
 
 # Imported on first use, so that the command line answers without loading torch.
 _HOMES = {
+    "CheckReport": "_diagnosis.report",
     "ForwardResult": "session",
     "LoopOptions": "options",
     "LoopTrainer": "trainer",

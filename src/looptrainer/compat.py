@@ -164,6 +164,7 @@ from looptrainer._compat.step import (
 )
 from looptrainer._compat.swaps import (
     backward_replaced,
+    batch_sampler_replaced,
     compute_loss_replaced,
     forward_replaced,
     hooks_replaced,
@@ -174,6 +175,7 @@ from looptrainer._compat.swaps import (
     loss_without_labels,
     next_train_call_skipped,
     outputs_observed,
+    own_backward_replaced,
     prediction_step_replaced,
     prepare_inputs_replaced,
     size_remembered,
@@ -224,6 +226,7 @@ from looptrainer._compat.trl import (
     fuses_head,
     is_fused_call,
     is_sft,
+    library_attributes,
     library_averages_rows,
     load_subclass_state,
     may_detach_outputs,

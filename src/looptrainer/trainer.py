@@ -45,6 +45,9 @@ from looptrainer._utils.optimizers import learning_rate_set, needs_closure
 from looptrainer.options import LoopOptions
 from looptrainer.run import Run, Step, Window
 
+if TYPE_CHECKING:
+    from looptrainer._diagnosis.report import CheckReport
+
 __all__ = ["LoopTrainer"]
 
 
@@ -600,6 +603,19 @@ class LoopTrainer(Trainer):
             obj: Anything with `state_dict()` and `load_state_dict()`.
         """
         self._loop_state.registry.register(name, obj)
+
+    def check(self) -> CheckReport:
+        """Try a few steps of this trainer's own model, data and overrides, and look for the usual mistakes.
+
+        It checks accumulation, resuming, what learns, the labels and `unpad`. Everything is left as it was found, so a
+        `train()` afterwards gives the same weights.
+
+        Returns:
+            A report that prints as a table, and has `ok` and `problems`.
+        """
+        from looptrainer._diagnosis.check import check
+
+        return check(self)
 
     # Trainer's methods
 

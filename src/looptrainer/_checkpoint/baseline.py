@@ -57,6 +57,10 @@ class Baseline:
     def find(model: torch.nn.Module | None) -> Baseline | None:
         return None if model is None else _BY_MODEL.get(uncompiled(model))
 
+    @staticmethod
+    def forget(model: torch.nn.Module) -> None:
+        _BY_MODEL.pop(uncompiled(model), None)
+
     def attach(self, model: torch.nn.Module) -> None:
         _BY_MODEL[uncompiled(model)] = self
 

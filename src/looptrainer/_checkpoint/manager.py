@@ -183,11 +183,12 @@ class CheckpointManager:
 
         def outermost(model: Any, trial: Any, *args: Any, **kwargs: Any) -> Any:
             self.saves_begun += 1
-            self._skipped = self._open is None and self._should_skip()
-            if self._skipped:
-                return None
-            with self._transaction(trial):
-                return save_checkpoint(model, trial, *args, **kwargs)
+            with self._trainer._loop_state.time_shares.during("saving"):
+                self._skipped = self._open is None and self._should_skip()
+                if self._skipped:
+                    return None
+                with self._transaction(trial):
+                    return save_checkpoint(model, trial, *args, **kwargs)
 
         try:
             with compat.save_checkpoint_replaced(self._trainer, outermost), compat.weights_on_each_node(self._trainer):
@@ -295,7 +296,8 @@ class CheckpointManager:
             return
         if save.writer is not None:
             # Wait outside the rollback, so that a second Ctrl-C doesn't delete the folder under the writer.
-            wait([save.writer])
+            with trainer._loop_state.time_shares.during("saving"):
+                wait([save.writer])
             complete = save.writer.result
         self._unfinished = None
         with self._rollback_on_error(save):

@@ -60,6 +60,11 @@ def backward_replaced(accelerator: Any, function: Function) -> Swap:
     return patch_attr(accelerator, "backward", function)
 
 
+def own_backward_replaced(trainer: LoopTrainer, function: Function) -> Swap:
+    """A loss may call `self.backward`, which counts it towards the step. A diagnosis must leave the step alone."""
+    return patch_attr(trainer, "backward", function)
+
+
 def log_replaced(trainer: LoopTrainer, function: Function) -> Swap:
     """Trainer builds the training entry and logs it in one go, and a subclass's `log` must see the whole entry."""
     return patch_attr(trainer, "log", function)
@@ -144,6 +149,11 @@ def workers_started_with(dataloader: Any, start: Function, collate: Function | N
 def source_replaced(owner: Any, attribute: str, rows: Any) -> Swap:
     """A dataloader can skip whole batches only. Skipping rows needs another sampler or stream under it."""
     return patch_attr(owner, attribute, rows)
+
+
+def batch_sampler_replaced(dataloader: Any, sampler: Any) -> Swap:
+    """Only the batch sampler knows a batch's indices, and a dataloader hands them to nobody but its dataset."""
+    return patch_attr(dataloader, "batch_sampler", sampler)
 
 
 def worker_seed_not_drawn(dataloader: Any) -> Swap:

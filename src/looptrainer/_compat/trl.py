@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import dis
+import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -36,6 +38,14 @@ def defined_by(trainer: LoopTrainer, name: str, *packages: str) -> bool:
 
 def _is_ours(cls: type) -> bool:
     return cls.__module__.startswith("looptrainer.")
+
+
+def library_attributes(trainer: LoopTrainer) -> set[str]:
+    """The names that the code of Trainer, and of another library's trainer, assigns to. They differ in each release."""
+    libraries = "transformers.", "trl.", "sentence_transformers.", "looptrainer."
+    classes = (cls for cls in type(trainer).__mro__ if cls.__module__.startswith(libraries))
+    methods = (inspect.unwrap(each) for cls in classes for each in vars(cls).values() if inspect.isfunction(each))
+    return {step.argval for each in methods for step in dis.get_instructions(each) if step.opname == "STORE_ATTR"}
 
 
 def library_averages_rows(trainer: LoopTrainer) -> bool:

@@ -34,6 +34,7 @@ from looptrainer._data.loader_parts import (
     workers_hold_position,
 )
 from looptrainer._data.pass_record import BatchChecksum, PassRecord
+from looptrainer._data.row_indices import RowIndices
 from looptrainer._data.sampler_attributes import SamplerAttributes
 from looptrainer._data.worker_states import WorkerStateQueue, WorkerStateSender
 from looptrainer._data.workers import Workers
@@ -83,6 +84,7 @@ class ResumableLoader:
         self._checksum: BatchChecksum | None = None
         self._next_copy_time = 0.0
         self._committed = 0
+        self.indices = RowIndices(parts)
 
     # Reading
 
@@ -181,6 +183,7 @@ class ResumableLoader:
         sender = WorkerStateSender(self._worker_states.channel, parts.source) if self._worker_states else None
         with (
             rows.starting_at(parts, record, position, self._quiet),
+            self.indices.noting(core),
             self._workers.starting(core, sender) if self._workers else nullcontext(),
             compat.worker_seed_not_drawn(core) if skip and parts.persistent and self._earlier_passes else nullcontext(),
         ):
@@ -189,8 +192,8 @@ class ResumableLoader:
         if position is not None:
             compat.forget_position(self._stateful)
         if first:
-            yield first.pop()
-            yield from batches
+            yield self.indices.attached(first.pop())
+            yield from map(self.indices.attached, batches)
 
     def _close_pass(self) -> None:
         """Close the current pass, and keep as much of its record as later passes depend on."""

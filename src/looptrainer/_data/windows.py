@@ -167,6 +167,10 @@ class WindowIterator:
         self._committed = min(max(self._committed, end), position)
         self._loader.commit(ahead=position - self._committed)
 
+    def indices_of(self, batch: Any) -> Sequence[Any] | None:
+        """Its rows' indices in the dataset, if the loop has drawn it from one that has indices."""
+        return self._loader.indices.of(batch)
+
     def close(self) -> None:
         """Drop the iterator, so that the dataloader's workers can exit."""
         self._batches = self.restore_rng = None
@@ -251,7 +255,9 @@ class WindowIterator:
             self._batches = self._cycle() if self._endless else self._open_pass(run.epoch)
         self._loader.begin_window(back_to_back=not self._trainer._loop_overrides("get_batch_samples"))
         is_recounted = bool(self._trainer._loop_overrides("run_epoch", "windows"))
-        window = compat.fetch_window(self._trainer, self._batches, min(size, self._length - run.position), is_recounted)
+        with self._trainer._loop_state.time_shares.during("waiting for data"):
+            size_left = min(size, self._length - run.position)
+            window = compat.fetch_window(self._trainer, self._batches, size_left, is_recounted)
         if not window.batches:
             return None
         if len(window.batches) < size and (fault := compat.short_window_fault(has_length(run.dataloader))):
@@ -335,7 +341,7 @@ class WindowIterator:
         may_differ = bool(self._trainer._loop_overrides("run_epoch", "windows"))
         self.is_tracking, position = True, self._run.position
         try:
-            for window in () if self._over or self._run_finished else windows:
+            for window in () if self._over or self._run_finished else self._timed(windows):
                 _require_window(window, "windows() must yield")
                 if may_differ and self._some_process_has_run_out(has_run_out=False):
                     return
@@ -349,6 +355,16 @@ class WindowIterator:
                 self._some_process_has_run_out(has_run_out=True)
         finally:
             self.is_tracking = False
+
+    def _timed(self, windows: Iterable[Window]) -> Iterator[Window]:
+        """An override of `windows` may read the data itself."""
+        shares = self._trainer._loop_state.time_shares
+        shares.switch("waiting for data")
+        for window in windows:
+            shares.switch("other")
+            yield window
+            shares.switch("waiting for data")
+        shares.switch("other")
 
     def _some_process_has_run_out(self, has_run_out: bool) -> bool:
         return self._ranks.any(has_run_out)

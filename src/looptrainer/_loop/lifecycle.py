@@ -34,6 +34,7 @@ def training(trainer: LoopTrainer, loop: LoopComponents) -> Iterator[None]:
     state, resumed_step = trainer._loop_state, loop.resumed.step if loop.run.checkpoint else None
     follow_init_state(trainer, loop)
     _warn_of_set_up(trainer, loop)
+    state.time_shares.start()
     try:
         resume.load_after_init_state(trainer, loop)
         loop.external_parameters.follow_changes()
@@ -145,6 +146,8 @@ def conclude(trainer: LoopTrainer, loop: LoopComponents) -> TrainOutput:
     if state.in_session:  # It has no checkpoints, and no data whose tokens Trainer could have counted.
         setup, steps = replace(loop.setup, tokens=None), trainer.state.global_step or None
         return compat.conclude(trainer, setup, stats.start_time, steps, loop.triggers.extra_logs())
+    if trainer.is_world_process_zero():
+        state.time_shares.log(trainer, stats.throughput.own_padding_share())
     end_of_run.confirm_best(trainer, state.best_tracker)
     output = compat.conclude(trainer, loop.setup, stats.start_time, stats.counted_steps, loop.triggers.extra_logs())
     if not loop.preemption.paused:  # Otherwise the checkpoint to go on from would be deleted.

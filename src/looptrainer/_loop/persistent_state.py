@@ -11,6 +11,7 @@ from looptrainer._checkpoint.registry import Registry
 from looptrainer._loop.resume_state import ResumeState
 from looptrainer._metrics.aggregation import MetricRecorder
 from looptrainer._metrics.eval_csv import EvalCsv
+from looptrainer._metrics.time_shares import TimeShares
 
 
 @dataclass
@@ -35,6 +36,7 @@ class PersistentState:
     locks: FolderLocks = field(default_factory=FolderLocks)
     eval_csv: EvalCsv = field(default_factory=EvalCsv)
     best_tracker: BestCheckpointTracker = field(default_factory=BestCheckpointTracker)
+    time_shares: TimeShares = field(default_factory=TimeShares)
     evaluating: bool = False
     evaluate_arguments: tuple[tuple[Any, ...], dict[str, Any]] | None = None
     kept_for_workers: dict[str | None, tuple[Any, ...]] = field(default_factory=dict)

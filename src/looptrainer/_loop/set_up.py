@@ -35,6 +35,7 @@ from looptrainer._loss.passes import LossScaler
 from looptrainer._loss.weights import LossWeights
 from looptrainer._metrics.samples import Samples
 from looptrainer._metrics.training_stats import TrainingStats
+from looptrainer._step.bad_steps import BadSteps
 from looptrainer._step.counter import MicroBatchCounter
 from looptrainer._step.external_parameters import ExternalParameters
 from looptrainer._step.gradient_sync import GradientSync
@@ -115,7 +116,15 @@ def _build(
     subclass_saves = bool(trainer._loop_overrides("_save_checkpoint"))
     checkpoints = CheckpointManager(trainer, baseline, state.registry, state.best_tracker, state.locks, subclass_saves)
     loss_scale = LossScale(trainer, trained)
-    nonfinite = NonFiniteCheck(trainer, parameters, external, loss_scale, log_once, checkpoints.require_finite_weights)
+    nonfinite = NonFiniteCheck(
+        trainer,
+        parameters,
+        external,
+        loss_scale,
+        log_once,
+        checkpoints.require_finite_weights,
+        BadSteps(trainer, _explain),
+    )
     control_sync = ControlSync(trainer, signals)
     triggers = Triggers(trainer, run, stats, nonfinite, checkpoints, control_sync)
     oom_splitter = OomSplitter(trainer, trained, metrics, log_once)
@@ -150,6 +159,12 @@ def _build(
         samples=Samples(trainer, run, metrics, every=None if state.in_session else options.sample_steps),
         batch_size_retry=BatchSizeRetry(trainer),
     )
+
+
+def _explain(*step: Any) -> str:
+    from looptrainer._diagnosis.bad_step import explain  # A healthy run doesn't import it.
+
+    return explain(*step)
 
 
 def take_baseline(trainer: LoopTrainer) -> Baseline:

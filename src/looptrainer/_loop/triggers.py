@@ -166,7 +166,8 @@ class Triggers:
         """`args` and `kwargs` are those of the call of `trainer.evaluate` that this stands in for."""
         self._state.evaluate_arguments = args, kwargs
         try:
-            return self._state.eval_csv.recorded(self._trainer, partial(self._with_recorded_metrics, evaluate))
+            with self._state.time_shares.during("evaluation"):
+                return self._state.eval_csv.recorded(self._trainer, partial(self._with_recorded_metrics, evaluate))
         finally:
             self._state.evaluate_arguments = None
 

@@ -41,7 +41,7 @@ def _functions(trainer: LoopTrainer, loss_fn: Any) -> list[Any]:
     return [inspect.unwrap(each) for each in found if callable(each) and _is_users(inspect.unwrap(each))]
 
 
-def _seen_by(function: Any) -> inspect.ClosureVars:
+def seen_by(function: Any) -> inspect.ClosureVars:
     try:
         return inspect.getclosurevars(function)
     except ValueError:  # One of its variables has not been assigned yet.
@@ -54,11 +54,11 @@ def variables(trainer: LoopTrainer, loss_fn: Any) -> Iterator[tuple[str, Any]]:
     for cls in filter(_is_users, type(trainer).__mro__):
         yield from vars(cls).items()
     for function in filter(inspect.isfunction, _functions(trainer, loss_fn)):
-        seen = _seen_by(function)
+        seen = seen_by(function)
         yield from {**seen.globals, **seen.nonlocals}.items()
 
 
-class _Snapshot:
+class Snapshot:
     """Shallow copies of all that can be reached from some objects, to be put back in place."""
 
     def __init__(self) -> None:
@@ -73,11 +73,11 @@ class _Snapshot:
         if depth < 0 or id(thing) in self._seen or isinstance(thing, (str, int, float, ModuleType)):
             return
         self._seen.add(id(thing))
-        for part in self._copy(thing):
+        for part in self.keep(thing):
             self.add(part, depth - 1)
 
-    def _copy(self, thing: Any) -> Iterable[Any]:
-        """Returns what it holds."""
+    def keep(self, thing: Any) -> Iterable[Any]:
+        """Copy this one object, and return what it holds."""
         if isinstance(thing, torch.Tensor):
             is_plain = compat.is_plain_tensor(thing) and thing.layout is torch.strided and not thing.is_meta
             if is_plain and not thing.requires_grad and thing.numel() <= _MOST_VALUES and all(thing.stride()):
@@ -122,7 +122,7 @@ class _Snapshot:
         return [contents]
 
     def _copy_variables(self, function: Any) -> Iterable[Any]:
-        used = _seen_by(function).globals
+        used = seen_by(function).globals
         self._undo.append(lambda: function.__globals__.update(used))
         return [*(function.__closure__ or ()), *used.values()]
 
@@ -146,7 +146,7 @@ def _refill(container: Any, items: Any) -> None:
 
 def snapshot(trainer: LoopTrainer, loss_fn: Any) -> Callable[[], None]:
     """A function that puts back all that the loss could change from now on, the random generators included."""
-    found, rng = _Snapshot(), RNGState(trainer.args.device)
+    found, rng = Snapshot(), RNGState(trainer.args.device)
     for root in (vars(trainer), *_functions(trainer, loss_fn), *filter(_is_users, type(trainer).__mro__)):
         found.add(root)
     for module in trainer.model.modules():

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class Throughput:
-    """Counts, on the device, in runs that ask Trainer for token counts."""
+    """Counts on the device. The log only gets its figures in runs that ask Trainer for token counts."""
 
     def __init__(self, trainer: LoopTrainer, began: float) -> None:
         self._ranks, self._began = Collectives(trainer.accelerator), began
@@ -32,13 +32,16 @@ class Throughput:
         self._real = self._real_before
 
     def count(self, batches: Sequence[Any]) -> None:
-        for batch in batches if self._input else ():
-            ids = batch.get(self._input) if isinstance(batch, Mapping) else None
+        for batch in batches:
+            ids = batch.get(self._input or "input_ids") if isinstance(batch, Mapping) else None
             if torch.is_tensor(ids) and not ids.is_floating_point():
                 mask = batch.get("attention_mask")
                 masked = torch.is_tensor(mask) and mask.shape == ids.shape
                 self._real = self._real + (mask.count_nonzero() if masked else ids.numel())
                 self._all += ids.numel()
+
+    def own_padding_share(self) -> float | None:
+        return 1 - int(self._real) / self._all if self._all else None
 
     def figures(self) -> dict[str, float]:
         """Over all processes, each of which must call this."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from looptrainer import compat
+from looptrainer._step.bad_steps import BadSteps
 from looptrainer._step.buffer_backup import BufferBackup
 from looptrainer._step.external_parameters import ExternalParameters
 from looptrainer._step.gradient_norms import gradient_is_finite, gradient_norms
@@ -54,6 +55,8 @@ class _Findings(NamedTuple):
     labels: bool
     overflow: bool
     scale_too_high: bool
+    loss_spikes: bool
+    norm_spikes: bool
 
 
 class NonFiniteCheck:
@@ -74,10 +77,11 @@ class NonFiniteCheck:
         loss_scale: LossScale,
         log_once: OnceLogger,
         require_finite_weights: Callable[[], None],
+        bad_steps: BadSteps,
     ) -> None:
         self._trainer, self._parameters, self._external, self._log_once = trainer, parameters, external, log_once
         self._require_finite_weights, self._backup = require_finite_weights, BufferBackup(())
-        self._ranks, self._loss_scale = Collectives(trainer.accelerator), loss_scale
+        self._ranks, self._loss_scale, self._bad_steps = Collectives(trainer.accelerator), loss_scale, bad_steps
         self._measured: list[torch.Tensor] = []
         self._norms = self._total_norm = torch.zeros(0)
         self._norm_is_for_clipping = False
@@ -102,6 +106,7 @@ class NonFiniteCheck:
         """Before a window's first forward pass."""
         if self.mode != "stock":
             self._backup = BufferBackup(self._parameters.modules_with_buffers())
+            self._bad_steps.begin_step()
 
     def measure_gradients(self) -> None:
         """Take each gradient's norm, without a wait for the device."""
@@ -120,6 +125,12 @@ class NonFiniteCheck:
 
     def all_finite(self, step: Step) -> bool:
         """Just before the update. If not, it warns or raises, and puts the model's buffers back."""
+        is_finite = self._all_finite(step)
+        # The device has just been waited for, so all of its time until here was the gradient's.
+        self._trainer._loop_state.time_shares.switch("optimizer")
+        return is_finite
+
+    def _all_finite(self, step: Step) -> bool:
         trainer, overflow = self._trainer, self._loss_scale.overflow()
         if self.mode == "stock":
             self._note_overflow(overflow is not None and self._ranks.any(bool(overflow)))
@@ -138,7 +149,11 @@ class NonFiniteCheck:
             self._backup.restore(everything=is_fault)
             self._require_finite_weights()  # If they are the cause, no later window can do better.
         if is_fault:
-            self._skip_or_raise(culprit)
+            self._skip_or_raise(step, culprit)
+        elif found.bad_loss and found.labels:
+            self._bad_steps.explain(step, "not finite")
+        elif (found.loss_spikes or found.norm_spikes) and not found.bad_update:
+            self._bad_steps.explain(step, "loss" if found.loss_spikes else "gradient norm")
         if found.bad_update:
             return False
         self._in_a_row = 0
@@ -155,7 +170,8 @@ class NonFiniteCheck:
         bad_loss, bad_gradient = not math.isfinite(loss), culprit is not None or compat.engine_skipped(self._trainer)
         bad_update = bad_gradient or bool(overflows) or (from_loss_alone and bad_loss)
         labels = self._learned or (not bad_loss and loss != 0) or any(map(_has_labels, step.window.batches))
-        return _Findings(bad_update, bad_loss, labels, bool(overflows), scale_too_high), culprit
+        spikes = self._bad_steps.spikes(loss, norm)
+        return _Findings(bad_update, bad_loss, labels, bool(overflows), scale_too_high, *spikes), culprit
 
     def _note_overflow(self, on_any_process: bool) -> None:
         self.overflowed = on_any_process
@@ -188,7 +204,7 @@ class NonFiniteCheck:
         names = (name for name, parameter in self._trainer.model.named_parameters() if parameter is culprit)
         return next(names, f"a parameter of shape {tuple(culprit.shape)} outside the model")
 
-    def _skip_or_raise(self, culprit: str | None) -> None:
+    def _skip_or_raise(self, step: Step, culprit: str | None) -> None:
         name = next(filter(None, self._ranks.gather(culprit)), None)
         unnamed = "The gradient" if self.overflowed or compat.engine_updates(self._trainer) else "The loss"
         cause = unnamed if name is None else f"The gradient of {name}"
@@ -197,9 +213,11 @@ class NonFiniteCheck:
         self._in_a_row += 1
         if self.mode == "raise" or self._in_a_row >= _MOST_IN_A_ROW:
             streak = f", which makes {self._in_a_row} steps in a row" if self.mode == "skip" else ""
+            place = self._bad_steps.explain(step, "not finite", is_fatal=True)
             raise RuntimeError(
-                f"{cause}{streak}. The weights are those of the last good update. "
+                f"{cause}{streak}. {place} The weights are those of the last good update. "
                 f"Check that step's data, or lower the learning rate.{_OTHER_PRECISION if self.overflowed else ''}"
             )
         self.skipped += 1
         self._log_once.warn(f"{cause}, so this update is skipped.")
+        self._bad_steps.explain(step, "not finite")

@@ -66,6 +66,7 @@ class StepTracker:
         if self._first_weights is not None:  # An override may change the weights before it calls `super()`.
             self._first_weights = self._weights()
         self._schedule = self._schedule_position()
+        self._trainer._loop_state.time_shares.switch("forward and backward")
         return self.current
 
     def _schedule_position(self) -> tuple[int, object]:
@@ -116,6 +117,7 @@ class StepTracker:
         if self._step_count_moved():
             raise self._error("changed global_step, which end_step does")
         self.current = self._first_weights = None
+        self._trainer._loop_state.time_shares.switch("other")
         self._any_ended, self._global_step = True, self._trainer.state.global_step + (not step.interrupted)
 
     def check_between_steps(self) -> None:

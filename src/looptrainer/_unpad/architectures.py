@@ -72,13 +72,20 @@ def _settings(model: Any) -> Iterator[tuple[str, Any]]:
         yield from within(vars(config))
 
 
-def batch_dependence(model: Any) -> str | None:
-    """Why a row's gradient depends on the other rows of its batch or on its place there, if it does."""
-    names = {name for name, _ in _settings(model)}
-    if "output_router_logits" in names:
+def rows_depend_on_each_other(model: Any) -> str | None:
+    """Why they do, if the model's configuration or its layers show that."""
+    if "output_router_logits" in {name for name, _ in _settings(model)}:
         return "the router's loss is taken over a whole micro-batch"
     if any(isinstance(module, torch.nn.modules.batchnorm._BatchNorm) for module in model.modules()):
         return "batch normalisation mixes the rows of a micro-batch"
+    return None
+
+
+def batch_dependence(model: Any) -> str | None:
+    """Why a row's gradient depends on the other rows of its batch or on its place there, if it does."""
+    if reason := rows_depend_on_each_other(model):
+        return reason
+    names = {name for name, _ in _settings(model)}
     if sparse := sorted(filter(_SPARSE_ATTENTION.match, names)):
         return f"the model's attention goes by blocks or picks its tokens ({sparse[0]})"
     for config in getattr(model, "peft_config", {}).values():

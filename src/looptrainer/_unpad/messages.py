@@ -10,12 +10,15 @@ class Messages:
 
     Attributes:
         why_not_flat: The latest reason why rows could not be laid out as a prefix tree.
+        why_padded: The latest reason why no padding was skipped.
+        regroups: Prefixes are shared over the whole window.
         skips_logits: The model's own loss is computed from the labelled positions only.
     """
 
     def __init__(self, log_once: OnceLogger) -> None:
         self._log_once, self._has_told = log_once, set[bool]()
-        self.why_not_flat, self.skips_logits = "", False
+        self.why_not_flat = self.why_padded = ""
+        self.regroups = self.skips_logits = False
 
     @property
     def _logits(self) -> str:
@@ -40,10 +43,12 @@ class Messages:
         )
 
     def leaves_padding(self, reason: str) -> None:
+        self.why_padded = reason
         still = " It still computes logits only where there is a label." if self.skips_logits else ""
         self._log_once.warn(f"unpad=True leaves the padding in, as {reason}.{still}")
 
     def is_plain(self, reason: str) -> None:
+        self.why_padded = reason
         self._log_once.warn(f"unpad=True takes the plain path, as {reason}.")
 
     def is_slower(self, slowdown: float, most_tokens: float) -> None:

@@ -58,9 +58,9 @@ class Unpadder:
         self, trainer: LoopTrainer, log_once: OnceLogger, hooks: LossHooks, dry_run: DryRun | None = None
     ) -> None:
         self._trainer, self._hooks, self._ranks = trainer, hooks, Collectives(trainer.accelerator)
-        self._messages = Messages(log_once)
-        self.reads = PaddingReads(trainer, hooks, dry_run, self._messages)
-        self._models = Models(trainer, self.reads, self._messages)
+        self.messages = Messages(log_once)
+        self.reads = PaddingReads(trainer, hooks, dry_run, self.messages)
+        self._models = Models(trainer, self.reads, self.messages)
         self._unsupported: str | None = None
         self._loss_traits = LossTraits()
         self._cache: list[tuple[Fingerprint, list[Group], list[Piece]]] = []
@@ -111,7 +111,8 @@ class Unpadder:
         regrouper = self._known_loss if self._loss_traits.is_models and not self._unsupported else None
         if regrouper is not None and not regrouper.suits(batches):
             regrouper = None
-        self._messages.skips_logits = regrouper is not None and regrouper.skips_logits
+        self.messages.regroups = regrouper is not None
+        self.messages.skips_logits = regrouper is not None and regrouper.skips_logits
         return regrouper
 
     # Training
@@ -159,10 +160,10 @@ class Unpadder:
         groups, padded = regrouper.groups(batches, rows, layouts), sum(batch["input_ids"].numel() for batch in batches)
         backbone.time_once({key: value for key, value in batches[0].items() if key in BY_TOKEN})
         if not backbone.is_worth(tokens := sum(group.tokens for group in groups), padded):
-            self._messages.has_nothing_to_skip()
+            self.messages.has_nothing_to_skip()
             return None
         for flat in {group.flat for group in groups}:
-            self._messages.saves(flat, tokens, padded, "window")
+            self.messages.saves(flat, tokens, padded, "window")
         return groups, layouts
 
     def in_given_pieces(self, pieces: Sequence[Piece]) -> Sequence[Piece]:
@@ -184,19 +185,19 @@ class Unpadder:
     def _context(self, batches: Sequence[Any], entries: int | None = None) -> Context:
         """For batches that are run as they are. After its first `entries`, it is entered by this process alone."""
         if reason := self._unsupported:
-            self._messages.is_plain(reason)
+            self.messages.is_plain(reason)
             return nullcontext
         if (regrouper := self._regrouper(batches)) is not None:
             try:
                 layouts = regrouper.backbone.layouts(regrouper.rows(_on_host(batches)))
             except NotExact as error:
-                self._messages.leaves_padding(str(error))
+                self.messages.leaves_padding(str(error))
                 return partial(self._under_models_loss, regrouper, self._lora_layers, None)
             return partial(self._under_models_loss, regrouper, self._lora_layers, layouts.get(False) or layouts[True])
         if not self._loss_traits.is_models and not compat.numbers_nodes():
             self.reads.refuse("a newer torch is needed to see which of the model's tensors this loss reads")
         if reason := self.reads.refusal:
-            self._messages.is_plain(reason)
+            self.messages.is_plain(reason)
             return nullcontext
         # These are read at once, so that no call of the model has to wait for its own.
         columns = (batch.get(key) for batch in batches if isinstance(batch, Mapping) for key in BY_TOKEN)

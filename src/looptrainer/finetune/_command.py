@@ -18,6 +18,7 @@ import transformers
 from rich.console import Console
 
 from looptrainer._utils.distributed import leave_group
+from looptrainer.finetune import _pipeline
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._display import TerminalDisplay
 from looptrainer.finetune._job import FinetuneJob
@@ -36,6 +37,8 @@ def finetune(config: FinetuneConfig, options: argparse.Namespace, json_file: Tex
     datasets.disable_progress_bars()
     if options.dry_run:
         return _dry_run(config, display, json_file, options.first_rows) if first else 0
+    if options.check:
+        return _check(config, display, json_file, prints=first)
     return _train(config, display, json_file if first else None)
 
 
@@ -48,6 +51,20 @@ def _dry_run(config: FinetuneConfig, display: TerminalDisplay, json_file: TextIO
         else:
             preview.show(Console(highlight=False))
     return 0
+
+
+def _check(config: FinetuneConfig, display: TerminalDisplay, json_file: TextIO | None, prints: bool) -> int:
+    with display.showing():
+        report = _pipeline.check(config, ProgressChannel([display.update]))
+    if prints and json_file:
+        print(
+            json.dumps({key: getattr(report, key) for key in ("ok", "problems", "not_checked", "example")}),
+            file=json_file,
+        )
+    elif prints:
+        print(report)
+    leave_group()
+    return 0 if report.ok else 1
 
 
 def _train(config: FinetuneConfig, display: TerminalDisplay, json_file: TextIO | None) -> int:

@@ -30,8 +30,9 @@ def _typed(text: str) -> Any:
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="load no weights; show the examples and the plan")
+    parser.add_argument("--check", action="store_true", help="try a few steps and look for mistakes; write nothing")
     parser.add_argument("--first-rows", type=int, metavar="N", help="with --dry-run, read only N rows of each file")
-    parser.add_argument("--json", action="store_true", help="print the dry run, or the last progress, as JSON")
+    parser.add_argument("--json", action="store_true", help="print the dry run, check or last progress as JSON")
     groups: dict[str, Any] = {}
     for item in _FIELDS:
         group, kind, text = (item.metadata[key] for key in ("group", "kind", "help"))
@@ -57,4 +58,6 @@ def config_from(options: argparse.Namespace) -> FinetuneConfig:
         given[name] = {key: _typed(value) for key, value in given[name]}
     if options.first_rows is not None and (not options.dry_run or options.first_rows < 1):
         raise UsageError("--first-rows takes a number above 0, and is for --dry-run only.")
+    if options.check and options.dry_run:
+        raise UsageError("Give --check or --dry-run, not both.")
     return FinetuneConfig(**given)

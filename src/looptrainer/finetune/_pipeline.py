@@ -5,10 +5,11 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from accelerate.utils.memory import clear_device_cache
 
@@ -29,6 +30,9 @@ from looptrainer.finetune._layout import ADAPTER, MERGED
 from looptrainer.finetune._progress import ProgressChannel, StopRequested
 from looptrainer.finetune._trackers import trackers
 
+if TYPE_CHECKING:
+    from looptrainer._diagnosis.report import CheckReport
+
 T = TypeVar("T")
 
 
@@ -37,6 +41,16 @@ def run(config: FinetuneConfig, path: Path, channel: ProgressChannel) -> dict[st
     check_installation(config)
     with compat.mixed_precision(_trainer.precision(config)), ExitStack() as stack:
         return _Pipeline(config, path, channel, stack).outcome()
+
+
+def check(config: FinetuneConfig, channel: ProgressChannel) -> CheckReport:
+    """Build the job's trainer in a temporary folder, and run its `check()`."""
+    check_installation(config)
+    with compat.mixed_precision(_trainer.precision(config)), ExitStack() as stack:
+        path = Path(stack.enter_context(TemporaryDirectory(prefix="looptrainer-", ignore_cleanup_errors=True)))
+        trainer = _Pipeline(replace(config, report_to=(), wandb_project=None), path, channel, stack).trainer
+        channel.publish(message="Trying a few steps")
+        return trainer.check()
 
 
 def free_memory() -> None:
@@ -72,7 +86,7 @@ class _Pipeline:
         callbacks = self._stage(lambda: stack.enter_context(trackers(config, folder)) if self._first else [])
         args.ddp_find_unused_parameters = True if base.is_vision_model else None  # A batch may have no picture.
         self._progress_callback = ProgressCallback(config, channel, path, data)
-        self._trainer = _trainer.JobTrainer(
+        self.trainer = _trainer.JobTrainer(
             config,
             self._progress_callback,
             folder.resumes,
@@ -107,7 +121,7 @@ class _Pipeline:
 
     def outcome(self) -> dict[str, Any]:
         """Train, write the model, and return the last state and message."""
-        trainer = self._trainer
+        trainer = self.trainer
         try:
             with suppress(StopRequested):
                 trainer.train(resume_from_checkpoint=self._folder.resumes or None)
@@ -131,7 +145,7 @@ class _Pipeline:
         return outcome | ({"state": "stopped"} if request and step < total else {"state": "completed", "eta": 0.0})
 
     def _warn_if_no_better(self, chosen: _best.Choice) -> None:
-        at_start = (entry for entry in self._trainer.state.log_history if entry["step"] == 0)
+        at_start = (entry for entry in self.trainer.state.log_history if entry["step"] == 0)
         untrained = next((entry["eval_loss"] for entry in at_start if "eval_loss" in entry), None)
         if untrained is not None and chosen.loss is not None and not chosen.loss < untrained:
             self._log_once.warn(
@@ -141,7 +155,7 @@ class _Pipeline:
 
     def _write_models(self, chosen: _best.Choice) -> str:
         """Returns where they are, in words. A merged model that is there already is kept in step with the adapter."""
-        folder, trainer, is_lora = self._folder, self._trainer, self._config.method == "lora"
+        folder, trainer, is_lora = self._folder, self.trainer, self._config.method == "lora"
         model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
         writers = {ADAPTER: ("adapter", _export.save_adapter)} if is_lora else {}
         if not is_lora or self._config.merge or folder.has_merged_model:

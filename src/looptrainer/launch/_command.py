@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import shlex
 import sys
 from collections.abc import Callable
@@ -24,6 +25,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--allow-changes", action="store_true", help="resume with overrides that change the result")
     parser.add_argument("--dump-config", action="store_true", help="check and print the resolved config; don't train")
+    parser.add_argument("--check", action="store_true", help="try a few steps and look for mistakes; don't train")
 
 
 def execute(program: str, kind: Callable[[], Any], options: argparse.Namespace) -> int:
@@ -39,6 +41,8 @@ def execute(program: str, kind: Callable[[], Any], options: argparse.Namespace) 
             raise UsageError("Give a config file, or --resume DIR. --allow-changes is for a resume.")
         else:
             launcher = kind()(options.config, options.overrides)
+        if options.check and not options.dump_config:
+            return _shown(launcher.check())
         if options.dump_config:
             sys.stdout.write(launcher.dump_config())
         else:
@@ -46,6 +50,16 @@ def execute(program: str, kind: Callable[[], Any], options: argparse.Namespace) 
         return 0
 
     return exit_status(program, work)
+
+
+def _shown(report: Any) -> int:
+    """Print a check's report, and return the command's exit status."""
+    from looptrainer._utils.distributed import leave_group
+
+    if os.environ.get("RANK", "0") == "0":
+        print(report)
+    leave_group()
+    return 0 if report.ok else 1
 
 
 def _train(program: str, launcher: Any, auto_resume: bool) -> None:

@@ -10,7 +10,8 @@ from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import hydra.utils
 import torch
@@ -28,6 +29,9 @@ from looptrainer.launch._run_config import Folder, RunConfig, StoredConfig
 from looptrainer.launch._targets import Signature, locate, unknown_keys_refused
 from looptrainer.launch._tree import as_yaml, escaped, leaves, mapped, reference
 from looptrainer.trainer import LoopTrainer
+
+if TYPE_CHECKING:
+    from looptrainer._diagnosis.report import CheckReport
 
 L = TypeVar("L", bound="Launcher")
 
@@ -145,14 +149,7 @@ class Launcher:
                 return steps
 
             finished = ranks.run_and_gather(lambda: claim() if first else None)[0]
-            parts = {name: self.built(name) for name in _checks.PARTS if name != "model"}
-            _checks.check_built(run_config.config, parts)
-            for name, size in _checks.batch_sizes(parts).items():
-                setattr(args, name, size)
-            trainer = self.build_trainer()
-            self._attach_parts(trainer)
-            _redaction.redact_arguments(trainer.args, run_config.storable.private)
-            _redaction.redact_model_files(trainer, run_config.storable.private)
+            trainer = self._whole_trainer()
             if finished is None:
                 trainer.train(resume_from_checkpoint="auto")
                 trainer.save_model()
@@ -164,6 +161,18 @@ class Launcher:
             if trainer.eval_dataset is not None and not scored:
                 trainer.save_metrics("eval", compat.evaluate(trainer), combined=False)
         return trainer
+
+    def check(self) -> CheckReport:
+        """Build the trainer and run its `check()`. Nothing is written to the run's folder.
+
+        Returns:
+            The trainer's report.
+        """
+        with self._run_config.entered(), TemporaryDirectory(prefix="looptrainer-") as scratch:
+            args = self.built("args")
+            args.output_dir, args.push_to_hub = scratch, False  # Building a trainer makes its folder and repository.
+            args.report_to = []
+            return self._whole_trainer().check()
 
     # For the stages to call
 
@@ -363,6 +372,17 @@ class Launcher:
         return trainer
 
     # Helpers
+
+    def _whole_trainer(self) -> LoopTrainer:
+        parts = {name: self.built(name) for name in _checks.PARTS if name != "model"}
+        _checks.check_built(self._run_config.config, parts)
+        for name, size in _checks.batch_sizes(parts).items():
+            setattr(parts["args"], name, size)
+        trainer, private = self.build_trainer(), self._run_config.storable.private
+        self._attach_parts(trainer)
+        _redaction.redact_arguments(trainer.args, private)
+        _redaction.redact_model_files(trainer, private)
+        return trainer
 
     def _overrides(self, name: str) -> bool:
         return name not in vars(Launcher) or getattr(type(self), name) is not getattr(Launcher, name)
