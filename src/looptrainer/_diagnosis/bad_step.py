@@ -29,7 +29,7 @@ _OUTLIER, _MOST_TEXTS = 10, 3
 _OWN_PHASES = "run_step", "compute_gradients", "training_step", "clip_gradients"
 # Trainer's upload to the Hub leaves out names that begin with an underscore.
 _FILE = "_bad_rows.log"
-_UPLOAD_THE_CONSOLE = "wandb", "comet_ml", "clearml", "neptune", "neptune_scale", "swanlab"
+_UPLOAD_THE_CONSOLE = "comet_ml", "clearml", "neptune", "neptune_scale", "swanlab"
 
 
 @dataclass(frozen=True)
@@ -134,10 +134,15 @@ def explain(trainer: LoopTrainer, batches: Sequence[Any], symptom: Symptom, head
     _, place, starts = max(findings, key=lambda finding: finding[0])
     if trainer.is_world_process_zero():
         lines = [f"{headline} {place}", *starts]
-        if starts and not sys.modules.keys().isdisjoint(_UPLOAD_THE_CONSOLE):
+        if starts and _console_may_be_uploaded():
             lines = [f"{lines[0]} {_written(Path(trainer.args.output_dir, _FILE), lines)}"]
         logger.warning(printable("\n".join(lines)))
     return place
+
+
+def _console_may_be_uploaded() -> bool:
+    has_wandb_run = getattr(sys.modules.get("wandb"), "run", None) is not None  # TRL imports it if it is installed.
+    return has_wandb_run or not sys.modules.keys().isdisjoint(_UPLOAD_THE_CONSOLE)
 
 
 def _written(path: Path, lines: Sequence[str]) -> str:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import GenerationConfig, PretrainedConfig, TrainerCallback
+from transformers.trainer_callback import CallbackHandler
 
 from looptrainer._loss.side_effects import seen_by
 
@@ -79,7 +80,7 @@ class _Walk:
             yield from ((path, vars(thing)), (path, type(thing)))
 
     def _has_state(self, thing: Any) -> bool:
-        if torch.is_tensor(thing) or isinstance(thing, ModuleType) or not hasattr(thing, "__dict__"):
+        if torch.is_tensor(thing) or isinstance(thing, (ModuleType, CallbackHandler)) or not hasattr(thing, "__dict__"):
             return False
         is_known = isinstance(thing, (*_WITH_STATE, SimpleNamespace)) or hasattr(type(thing), "load_state_dict")
         return is_known or self.is_users(type(thing))
@@ -98,14 +99,15 @@ def reachable(trainer: LoopTrainer, with_data: bool = False, **more: Any) -> Ite
         "model": trainer.model,
         **(data if with_data else {}),
         "self.data_collator": trainer.data_collator,
-        "self": vars(trainer),
         **{f"callback {type(each).__name__} {number}": each for number, each in enumerate(handler.callbacks, 1)},
+        "self": vars(trainer),
         **{f"registered {name}": each for name, each in registered.items()},
         "class": type(trainer),
         "collator": getattr(trainer.data_collator, "__dict__", None),
         **more,
     }
-    walk, seen = _Walk(trainer), {id(trainer), *(() if with_data else map(id, data.values()))}
+    # What has been seen is held, so that its id can't be reused.
+    walk, seen = _Walk(trainer), {id(each): each for each in (trainer, *(() if with_data else data.values()))}
     # The model is finished before the next root, so that a weight is named by its place there.
     for root in roots.items():
         waiting = deque([root])
@@ -114,7 +116,7 @@ def reachable(trainer: LoopTrainer, with_data: bool = False, **more: Any) -> Ite
             if isinstance(thing, SCALARS):
                 yield path, thing
             elif id(thing) not in seen:
-                seen.add(id(thing))
+                seen[id(thing)] = thing
                 yield path, thing
                 waiting += walk.parts(path, thing)
 

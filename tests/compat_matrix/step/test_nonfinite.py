@@ -1,6 +1,5 @@
 """Gradients that are not finite, losses that are not, and runs with nothing to learn from."""
 
-import itertools
 import math
 from statistics import fmean
 
@@ -21,10 +20,10 @@ def spoiling(batches, value=math.nan, where="loss"):
     """For `Case.wrap`: spoil these training batches, counted from 0."""
 
     def wrap(model):
-        calls = itertools.count()
+        model.register_buffer("calls", torch.tensor(-1), persistent=False)  # A replay's calls are taken back.
 
         def spoil(module, args, output):
-            if not module.training or next(calls) not in batches:
+            if not module.training or module.calls.add_(1).item() not in batches:
                 return None
             if where == "last bias":  # no change to the loss, or to any other gradient
                 bias = module.layers[-1].bias * 1
