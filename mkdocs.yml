@@ -40,6 +40,7 @@ nav:
       - devices.md
       - trainers.md
       - session.md
+      - rl.md
       - finetune.md
       - finetune-data.md
       - launch.md

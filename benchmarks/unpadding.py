@@ -203,13 +203,15 @@ def floor(model, rows, loss):
     return work / max(statistics.median(map(rate, [each] * 5)) for each in trials)
 
 
+def texts_for(options, model):
+    if options.data:
+        return data.real_texts(options.data, transformers.AutoTokenizer.from_pretrained(options.model))
+    return data.made_up_texts(model.config.vocab_size)
+
+
 def build_trainer(options, contender, workload, folder, warms_up=True):
     model, size = build_model(options, workload), workload.batch_size * options.scale
-    if options.data:
-        texts = data.real_texts(options.data, transformers.AutoTokenizer.from_pretrained(options.model))
-    else:
-        texts = data.made_up_texts(model.config.vocab_size)
-    rows = workload.rows(texts, size * workload.accumulation)
+    rows = workload.rows(texts_for(options, model), size * workload.accumulation)
     kind, arguments, parts, settings = set_up(contender, workload.loss, rows, word_tokenizer(model.config.vocab_size))
     if contender in ("unpad", "loop"):
         kind, parts = with_loop(kind), {**parts, "loop_options": LoopOptions(unpad=contender == "unpad")}

@@ -13,7 +13,7 @@ from tests.harness.oracle import RATE, flat, sgd_case
 from tools.cells import ROOT
 
 RECIPES = sorted(
-    path for path in (ROOT / "examples").glob("*.py") if path.stem not in ("quickstart", "reinforce", "toy")
+    path for path in (ROOT / "examples").glob("*.py") if path.stem not in ("quickstart", "grpo", "dpo", "toy")
 )
 
 
@@ -49,7 +49,7 @@ def test_the_readme_s_override():
 
 
 def test_the_session_s_page(capsys):
-    (snippet,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "session.md").read_text(), flags=re.S)
+    snippet, *_ = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "session.md").read_text(), flags=re.S)
     with isolated():
         exec(snippet, {})
     before, after = map(float, re.search(r"^([\d.]+) ([\d.]+)$", capsys.readouterr().out, flags=re.M).groups())
@@ -58,6 +58,13 @@ def test_the_session_s_page(capsys):
 
 @pytest.mark.slow
 def test_reinforcement_raises_the_reward():
-    printed = subprocess.run([sys.executable, ROOT / "examples" / "reinforce.py"], capture_output=True, text=True)
+    printed = subprocess.run([sys.executable, ROOT / "examples" / "grpo.py"], capture_output=True, text=True)
     rewards = [float(value) for value in re.findall(r"reward ([\d.]+)", printed.stdout)]
     assert sum(rewards[-4:]) / 4 > sum(rewards[:4]) / 4 + 0.1, printed.stderr
+
+
+@pytest.mark.slow
+def test_preferences_raise_the_margin():
+    printed = subprocess.run([sys.executable, ROOT / "examples" / "dpo.py"], capture_output=True, text=True)
+    margins = [float(value) for value in re.findall(r"margin (\S+)", printed.stdout)]
+    assert margins[-1] > margins[0] + 0.5, printed.stderr

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from looptrainer._with_loop import with_loop
     from looptrainer.options import LoopOptions
     from looptrainer.run import Plan, Run, Step, Window
-    from looptrainer.session import ForwardResult, TrainingSession
+    from looptrainer.session import ForwardResult, Sample, TrainingSession
     from looptrainer.trainer import LoopTrainer
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "LoopTrainer",
     "Plan",
     "Run",
+    "Sample",
     "Step",
     "TrainingSession",
     "Window",
@@ -37,6 +38,7 @@ _HOMES = {
     "LoopTrainer": "trainer",
     "Plan": "run",
     "Run": "run",
+    "Sample": "session",
     "Step": "run",
     "TrainingSession": "session",
     "Window": "run",

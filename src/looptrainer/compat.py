@@ -6,6 +6,7 @@ This is the only way into `looptrainer._compat`. It is not part of the public AP
 from looptrainer._compat.adapters import (
     active_adapter,
     adapter_state,
+    adapters_in_use,
     add_saved_adapter,
     has_default_configuration,
     merged_layers,
@@ -61,6 +62,7 @@ from looptrainer._compat.evaluation import (
     shard_filled_from,
 )
 from looptrainer._compat.features import FEATURES
+from looptrainer._compat.generation import generating, stop_signal
 from looptrainer._compat.jobs import (
     device_arguments,
     job_arguments,
@@ -90,7 +92,14 @@ from looptrainer._compat.models import (
     trains_plainly,
     without_cache,
 )
-from looptrainer._compat.parallel import has_sharding_back_end, shards_sequences, splits_layers, splits_model
+from looptrainer._compat.parallel import (
+    has_sharding_back_end,
+    reshard,
+    shards_sequences,
+    splits_layers,
+    splits_model,
+    whole_state,
+)
 from looptrainer._compat.releases import coverage, installed
 from looptrainer._compat.reporting import (
     count_tokens_after,
@@ -223,6 +232,7 @@ from looptrainer._compat.trl import (
     counters_restored,
     defined_by,
     foreign_method,
+    fused_logprobs,
     fuses_head,
     is_fused_call,
     is_sft,

@@ -5,32 +5,38 @@ from __future__ import annotations
 import math
 import os
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from looptrainer import compat
 from looptrainer._loop import lifecycle
 from looptrainer._loss.hooks import LossFunction
-from looptrainer._session import weights
-from looptrainer._session.accumulation import Accumulator
-from looptrainer._session.batching import window_of
+from looptrainer._session import columns, weights
+from looptrainer._session.accumulation import Accumulator, require_finite
 from looptrainer._session.export import export
+from looptrainer._session.losses import Linearised, LogprobLoss
+from looptrainer._session.requests import Request, Requests
 from looptrainer._session.rng import IsolatedRNG
+from looptrainer._session.sampling import Sample, Sampler, Settings
 from looptrainer._session.state import StateFile
+from looptrainer._session.turns import Turn
+from looptrainer._session.whole_call import WholeLoss, linearise
 from looptrainer._utils.logging import logger
 from looptrainer._utils.models import uncompiled
+from looptrainer._utils.rng import fork_rng
 from looptrainer.run import Run
 from looptrainer.trainer import LoopTrainer
 
-__all__ = ["ForwardResult", "TrainingSession"]
+__all__ = ["ForwardResult", "Sample", "TrainingSession"]
 
 Folder = str | os.PathLike[str]
+_ENDLESS = 10**9  # Trainer's set-up needs a number of steps.
 
 
 @dataclass(frozen=True)
@@ -41,11 +47,14 @@ class ForwardResult:
         loss: The rows' mean loss.
         tokens: The number of terms in that mean: labelled tokens, or rows where each has one label or none.
         metrics: What the loss recorded, by `record_metric`, `loss_and_metrics`, `extra_losses` or `loss_fn`.
+        logprobs: For each of this process's rows, the log-probabilities of its labelled tokens, on the CPU. It is
+            `None` unless the model is a causal LM that the loss has called on those rows.
     """
 
     loss: float
     tokens: int
     metrics: Mapping[str, float]
+    logprobs: list[torch.Tensor] | None = field(default=None, compare=False, repr=False, kw_only=True)
 
 
 class TrainingSession:
@@ -56,17 +65,21 @@ class TrainingSession:
                 session.forward_backward(rows)
                 session.optim_step()
 
-    `rows` is a list of what the trainer's collator takes, or a collated batch. Misuse raises before anything
-    changes. After a failure that may have changed something, the session refuses all further work.
+    `rows` is a list of what the trainer's collator takes, or a collated batch. A call that fails on its rows or in its
+    loss changes nothing. After a failure that may have changed something, the session refuses all further work.
+
+    On several processes, each makes the same calls in the same order, with rows of its own.
 
     Args:
         trainer: The trainer whose model, optimizer, collator and phases are used.
-        max_steps: The most updates that the session makes. The learning rate schedule is built for this many.
+        max_steps: The most updates that the session makes. The learning rate schedule is built for this many. It can be
+            left out under a constant rate.
+        adapter: The adapter to train, if the model has several. Each can have a trainer and a session of its own.
     """
 
-    def __init__(self, trainer: LoopTrainer, *, max_steps: int) -> None:
+    def __init__(self, trainer: LoopTrainer, *, max_steps: int | None = None, adapter: str | None = None) -> None:
         _check(trainer, max_steps)
-        self._trainer = trainer
+        self._trainer, self._turn = trainer, Turn(uncompiled(trainer.model), adapter)
         self._max_steps, self._run, self._lock = max_steps, Run(), threading.Lock()
         self._failure: str | None = None
         self._closed = False
@@ -89,9 +102,21 @@ class TrainingSession:
         return len(self._accumulator.pending.batches)
 
     @property
-    def max_steps(self) -> int:
-        """The most updates that the session makes."""
+    def max_steps(self) -> int | None:
+        """The most updates that the session makes, if there is a limit."""
         return self._max_steps
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The last update's gradient norm before clipping, or `None` before the first."""
+        norm = self._accumulator.last_update[0]
+        return None if norm is None else float(norm)
+
+    @property
+    def learning_rate(self) -> float | None:
+        """The last update's learning rate, or `None` before the first."""
+        rate = self._accumulator.last_update[1]
+        return None if rate is None else float(rate)
 
     @property
     def model(self) -> torch.nn.Module:
@@ -107,51 +132,112 @@ class TrainingSession:
 
     # Training
 
-    def forward(self, rows: Any, loss_fn: LossFunction | None = None) -> ForwardResult:
-        """Compute the loss without dropout. This changes no weight, gradient or RNG state.
+    def forward(
+        self,
+        rows: Any,
+        loss_fn: LossFunction | str | None = None,
+        *,
+        reference: bool = False,
+        together: bool | int | None = None,
+        **settings: float,
+    ) -> ForwardResult:
+        """Compute the loss and the log-probabilities without dropout. This changes no weight, gradient or RNG state.
 
         Args:
             rows: A list of what the trainer's collator takes, or a collated batch.
             loss_fn: A loss in place of the trainer's, as for `forward_backward`.
+            reference: Switch the adapter off for this call.
+            together: As for `forward_backward`.
+            **settings: As for `forward_backward`.
 
         Returns:
-            The rows' mean loss, their token count and the recorded metrics.
+            The rows' mean loss, their token count, the recorded metrics and the log-probabilities.
         """
         with self._call(keep_rng=False):
-            window, tokens = self._window(rows, self._trainer.args.per_device_eval_batch_size, loss_fn)
-            return _result(*self._accumulator.measure(window, loss_fn), tokens)
+            request = self._requests.of(rows, loss_fn, together, settings, trains=False)
+            with self._turn.adapter_off() if reference else nullcontext():
+                return self._measured(request)
 
-    def forward_backward(self, rows: Any, loss_fn: LossFunction | None = None) -> ForwardResult:
+    def forward_backward(
+        self,
+        rows: Any,
+        loss_fn: LossFunction | str | None = None,
+        *,
+        together: bool | int | None = None,
+        **settings: float,
+    ) -> ForwardResult:
         """Add the rows' gradient to the pending gradient.
 
         Args:
             rows: A list of what the trainer's collator takes, or a collated batch.
-            loss_fn: `loss_fn(model, batch)` takes the place of the trainer's loss. It returns a micro-batch's mean
-                loss, or that and a dict of metrics.
+            loss_fn: A loss in place of the trainer's: "cross_entropy", "importance_sampling", "ppo" or "dpo"; or a
+                function of `(model, batch)` that returns a micro-batch's mean loss, or that and a dict of metrics.
+            together: For a loss that compares rows. `True` makes one micro-batch of all, and a number keeps each so
+                many in one. By default only a collated batch for a loss of your own stays whole.
+            **settings: Those of a loss that is given by name, such as `beta`.
 
         Returns:
-            The rows' mean loss, their token count and the recorded metrics.
+            The rows' mean loss, their token count, the recorded metrics and the log-probabilities.
         """
         with self._call():
-            accumulator = self._accumulator
-            self._require_steps_left()
-            if accumulator.defers and self.pending_batches and loss_fn != accumulator.pending.loss_fn:
+            self._require_trainable()
+            request, accumulator = self._requests.of(rows, loss_fn, together, settings, trains=True), self._accumulator
+            if accumulator.defers and self.pending_batches and request.loss_fn != accumulator.pending.loss_fn:
                 raise ValueError(
                     f"{type(self._trainer).__name__} has phases that take a whole window, so every call before an "
                     "update needs the same loss_fn: one function object, or none."
                 )
-            window, tokens = self._window(rows, self._trainer.args.per_device_train_batch_size, loss_fn)
-            with self._fail_on_error("forward_backward"):
-                accumulator.announce()
-            if accumulator.defers and loss_fn is None and not accumulator.has_loss(window):
-                result = ForwardResult(math.nan, tokens, {})
-            elif accumulator.defers:
-                result = _result(*accumulator.measure(window, loss_fn), tokens)
+            self._announce("forward_backward")
+            if accumulator.defers and loss_fn is None and not accumulator.has_loss(request.call.window):
+                result = ForwardResult(math.nan, int(request.call.sizes["labels"]), {})
             else:
-                with self._fail_on_error("forward_backward"):
-                    result = _result(*accumulator.backpropagate(window, loss_fn), tokens)
-            accumulator.pending.add(window, loss_fn)
+                result = self._measured(request) if accumulator.defers else self._backpropagated(request)
+            accumulator.pending.add(request.call.window, request.lasting_loss)
             return result
+
+    def forward_backward_custom(
+        self, rows: Any, loss_fn: WholeLoss, *, reduction: Literal["rows", "labels", "sum"] = "rows"
+    ) -> ForwardResult:
+        """Add the gradient of any loss of the rows' log-probabilities. It takes one more forward pass.
+
+        Args:
+            rows: Dicts with `input_ids`, `labels` and any other columns.
+            loss_fn: `loss_fn(rows, logprobs)` gets all the rows at once, and one tensor for each. It returns their
+                loss, or that and a dict of metrics.
+            reduction: What that loss is a mean over, which gives it its weight beside other calls before an update.
+
+        Returns:
+            That loss, the rows' token count, those metrics and the log-probabilities.
+        """
+        with self._call():
+            self._require_trainable()
+            trainer, accumulator = self._trainer, self._accumulator
+            if not callable(loss_fn) or reduction not in ("rows", "labels", "sum"):
+                raise ValueError(
+                    'loss_fn must be a function of (rows, logprobs), and reduction "rows", "labels" or "sum".'
+                )
+            if accumulator.defers or trainer._loop_overrides("training_step"):
+                raise ValueError(
+                    f"{type(trainer).__name__} makes its gradients in its own way, perhaps at other weights than this "
+                    "loss has seen. Use forward_backward(rows, loss_fn, together=True)."
+                )
+            given = columns.rows_of(rows)
+            request = self._requests.of_objective(
+                given, Linearised(reduction), trainer.args.per_device_train_batch_size
+            )
+            assert isinstance(request.loss_fn, LogprobLoss)
+            self._announce("forward_backward_custom")
+            accumulator.begin_step(partial(self._fail_on_error, "forward_backward_custom"))
+            accumulator.score(request.call.window, request.loss_fn)
+            with fork_rng(trainer.args.device), trainer._loop_state.metrics.redirected() as recorded:
+                metrics = linearise(trainer, request.call, given, request.logprobs() or [], loss_fn, reduction)
+                for name, value in metrics.items():
+                    trainer.record_metric(name, value, request.call.sizes.get(reduction, 1))
+            result = self._backpropagated(request)
+            trainer._loop_state.metrics.training.merge(recorded)
+            accumulator.pending.add(request.call.window, request.lasting_loss)
+            accumulator.pending.has_one_loss = False  # Its slopes only hold at these weights.
+            return replace(result, metrics=metrics)
 
     def optim_step(self, learning_rate: float | None = None) -> int:
         """Update the weights by the mean gradient over all pending rows.
@@ -168,13 +254,56 @@ class TrainingSession:
                 type(rate) is bool or not isinstance(rate, (int, float)) or not 0 <= rate < math.inf
             ):
                 raise ValueError(f"learning_rate must be a finite number, 0 or more, not {rate!r}.")
-            self._require_steps_left()
+            self._require_trainable()
             if not self.pending_batches:
                 raise RuntimeError("Nothing is pending. Call forward_backward() before optim_step().")
+            self._accumulator.require_something_to_train()
             with self._fail_on_error("optim_step"):
                 self._accumulator.announce()
                 self._accumulator.update(rate)
+            self._turn.note_trained()
             return self.step
+
+    # Sampling
+
+    def sample(
+        self,
+        prompts: Sequence[Any],
+        *,
+        num_samples: int = 1,
+        max_tokens: int = 128,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        top_k: int | None = None,
+        stop: Sequence[int | str] = (),
+        batch_size: int = 32,
+    ) -> list[list[Sample]]:
+        """Generate answers from the current weights. The model's own settings for generation don't apply.
+
+        Args:
+            prompts: Each is a text, a list of chat messages, or a list of token ids.
+            num_samples: Answers to each prompt.
+            max_tokens: The most tokens in an answer.
+            temperature: 0 always takes the likeliest token.
+            top_p: Draw from the likeliest tokens that have this much probability together.
+            top_k: Draw from this many of the likeliest tokens.
+            stop: Texts and token ids that end an answer, besides the model's end tokens.
+            batch_size: The answers that are generated at once.
+
+        Returns:
+            For each prompt, a list of its answers.
+        """
+        with self._call():
+            settings = Settings(
+                num_samples=num_samples,
+                max_tokens=max_tokens,
+                temperature=temperature,
+                top_p=top_p,
+                top_k=top_k,
+                stop=stop,
+                batch_size=batch_size,
+            )
+            return Sampler(self._trainer, settings).sample(prompts)
 
     # Saving and loading
 
@@ -195,9 +324,13 @@ class TrainingSession:
         """
         with self._call():
             self._require_fresh("load_state")
-            load = self._state.loader(Path(folder), partial(self._trainer.init_state, self._run))
+            init_state, loaders = partial(self._trainer.init_state, self._run), []
+            self._accumulator.loop.ranks.run_and_gather(
+                lambda: loaders.append(self._state.loader(Path(folder), init_state))
+            )
             with self._fail_on_error("load_state"):
-                load()
+                loaders[0]()
+            self._turn.note_trained()
 
     def load_weights(self, folder: Folder) -> None:
         """Start from saved weights, with a new optimizer and schedule. This session must not have trained.
@@ -207,6 +340,8 @@ class TrainingSession:
         """
         with self._call(keep_rng=False):
             self._require_fresh("load_weights")
+            if self._trainer.is_fsdp_enabled:
+                raise RuntimeError("Under FSDP the weights are sharded by now. Load them before you build the trainer.")
             load = weights.loader(uncompiled(self.model), Path(folder))
             with self._fail_on_error("load_weights"):
                 load()
@@ -261,14 +396,16 @@ class TrainingSession:
         """Run `prepare` and `init_state`."""
         trainer = self._trainer
         trainer._loop_state.in_session = True
-        compat.start_without_data(trainer, self._max_steps, partial(trainer._loop_start, self._run), again)
+        compat.start_without_data(trainer, self._max_steps or _ENDLESS, partial(trainer._loop_start, self._run), again)
         self._run_state = trainer.state  # A later run of the trainer gets another.
         self._accumulator = Accumulator(trainer)
-        self._state = StateFile(trainer, self._accumulator, self._rng)
+        self._state = StateFile(trainer, self._accumulator, self._rng, self._turn)
+        self._requests = Requests(trainer)
+        self._turn.note_trained()
 
     def _release(self) -> None:
         trainer, state, self._closed = self._trainer, self._trainer._loop_state, True
-        if "_accumulator" in vars(self):  # The set-up may have failed before it was made.
+        if "_accumulator" in vars(self) and self._turn.is_taken:  # The set-up may have failed before it was made.
             self._accumulator.drop_pending()
         trainer._loop_active, state.in_session = None, False
         state.metrics.reset()
@@ -289,6 +426,7 @@ class TrainingSession:
             if self._closed and needs_open:
                 raise RuntimeError("This session is closed. Open another.")
             with self._rng.active(keep_state=keep_rng):
+                self._turn.take()
                 yield
         finally:
             self._lock.release()
@@ -303,13 +441,26 @@ class TrainingSession:
             self._release()
             raise
 
-    def _window(self, rows: Any, size: int, loss_fn: LossFunction | None) -> Any:
-        if loss_fn is not None and not callable(loss_fn):
-            raise TypeError(f"loss_fn must be a function of (model, batch), not {loss_fn!r:.80}.")
-        return window_of(self._trainer, rows, size, custom_loss=loss_fn is not None)
+    def _announce(self, caller: str) -> None:
+        with self._fail_on_error(caller):
+            self._accumulator.announce()
 
-    def _require_steps_left(self) -> None:
-        if self.step >= self._max_steps:
+    def _measured(self, request: Request) -> ForwardResult:
+        with request.recording(trains=False):
+            loss, metrics = self._accumulator.measure(request.call.window, request.loss_fn)
+        require_finite(loss)
+        return ForwardResult(loss, int(request.call.sizes["labels"]), metrics, logprobs=request.logprobs())
+
+    def _backpropagated(self, request: Request) -> ForwardResult:
+        distrust = partial(self._fail_on_error, "forward_backward")
+        self._accumulator.begin_step(distrust)
+        with request.recording(trains=True):
+            loss, metrics = self._accumulator.backpropagate(request.call, request.loss_fn, distrust)
+        return ForwardResult(loss, int(request.call.sizes["labels"]), metrics, logprobs=request.logprobs())
+
+    def _require_trainable(self) -> None:
+        self._turn.require_own_adapter()
+        if self.step >= (self._max_steps or _ENDLESS):
             raise RuntimeError(
                 f"The session has made its max_steps={self._max_steps} updates. To train on, save it and give "
                 "the folder to load_weights() of a new session."
@@ -325,12 +476,17 @@ def _check(trainer: LoopTrainer, max_steps: Any) -> None:
         raise TypeError(
             f"TrainingSession needs an instance of LoopTrainer or of a class from with_loop(), not {trainer!r:.80}."
         )
-    if type(max_steps) is not int or max_steps < 1:
-        raise ValueError(f"max_steps must be a whole number above 0, not {max_steps!r}.")
-    if trainer.args.world_size > 1 or trainer.args.n_gpu > 1 or compat.splits_model(trainer):
+    if max_steps is None and not _is_endless(trainer):
         raise ValueError(
-            "A TrainingSession runs in one process on one device, without FSDP or DeepSpeed. Start it without a "
-            "launcher, and with one GPU in CUDA_VISIBLE_DEVICES."
+            "The learning rate schedule needs to know max_steps. Give that, or set lr_scheduler_type to 'constant' or "
+            "to 'constant_with_warmup' with a number of warmup_steps."
+        )
+    if max_steps is not None and (type(max_steps) is not int or max_steps < 1):
+        raise ValueError(f"max_steps must be a whole number above 0, not {max_steps!r}.")
+    if trainer.args.n_gpu > 1 or compat.splits_layers(trainer):
+        raise ValueError(
+            "A TrainingSession runs on one device for each process, alone or under DDP or FSDP. Start it with "
+            "torchrun, or with one GPU in CUDA_VISIBLE_DEVICES; and without DeepSpeed or tensor parallelism."
         )
     if trainer._loop_active is not None:
         raise RuntimeError("This trainer is in train() or in another session. Close that first.")
@@ -338,7 +494,12 @@ def _check(trainer: LoopTrainer, max_steps: Any) -> None:
         raise ValueError(f"{type(trainer).__name__} can't be driven by a session, because {reason}.")
 
 
-def _result(loss: float, metrics: Mapping[str, float], tokens: int) -> ForwardResult:
-    if not math.isfinite(loss):
-        raise RuntimeError(f"The loss of these rows is {loss}. Check them, the loss and the learning rate.")
-    return ForwardResult(loss, tokens, metrics)
+def _is_endless(trainer: LoopTrainer) -> bool:
+    """Whether the schedule is the same however many steps there are."""
+    args = trainer.args
+    if trainer.lr_scheduler is not None and not trainer._created_lr_scheduler:
+        return True
+    has_fixed_warmup = args.get_warmup_steps(_ENDLESS) == args.get_warmup_steps(2 * _ENDLESS)
+    return bool(
+        args.lr_scheduler_type == "constant" or (args.lr_scheduler_type == "constant_with_warmup" and has_fixed_warmup)
+    )

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from looptrainer._utils.adapters import has_adapter
+from looptrainer._utils.models import saves_adapter
 
 
 def has_default_configuration(model: Any) -> bool:
@@ -22,6 +23,19 @@ def active_adapter(model: Any) -> str:
     active = getattr(model, "active_adapters", None) or model.active_adapter  # The first is there from PEFT 0.6.
     active = active() if callable(active) else active
     return active if isinstance(active, str) else str(active[0])
+
+
+def adapters_in_use(model: Any) -> tuple[str, ...]:
+    """Those of a `PeftModel` that its layers now apply, which is none if they are switched off."""
+    if not saves_adapter(model):
+        return ()
+    layer = next(
+        (each for each in model.modules() if hasattr(each, "merged") and hasattr(each, "disable_adapters")), None
+    )
+    if layer is not None and layer.disable_adapters:
+        return ()
+    active = model.active_adapter if layer is None else layer.active_adapter
+    return (active,) if isinstance(active, str) else tuple(active)
 
 
 def adapter_state(model: Any, name: str, with_embeddings: bool = False) -> dict[str, torch.Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -37,6 +37,20 @@ def splits_layers(trainer: LoopTrainer) -> bool:
 def splits_model(trainer: LoopTrainer) -> bool:
     """Whether processes hold parts of the model or of each row, so that a forward pass needs them all."""
     return bool(trainer.is_fsdp_enabled) or splits_layers(trainer)
+
+
+def whole_state(trainer: LoopTrainer) -> dict[str, Any]:
+    """Under FSDP: the model's whole state, in the first process's main memory. Every process must call it."""
+    states = import_module("torch.distributed.checkpoint.state_dict")
+    options = states.StateDictOptions(full_state_dict=True, cpu_offload=trainer.args.device.type != "cpu")
+    return dict(states.get_model_state_dict(trainer.model, options=options))
+
+
+def reshard(model: Any) -> None:
+    """After a forward pass with no backward pass, FSDP 2's outermost module still holds its whole weights."""
+    for module in model.modules():
+        if hasattr(module, "set_requires_gradient_sync"):
+            module.reshard()
 
 
 def load_lost_optimizer_shards(trainer: LoopTrainer, checkpoint: str) -> None:

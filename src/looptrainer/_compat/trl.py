@@ -146,6 +146,11 @@ def fuses_head(trainer: LoopTrainer) -> bool:
     return is_sft(trainer) and hasattr(sys.modules[_SFT], "add_fused_lm_head")
 
 
+def fused_logprobs(outputs: Mapping[str, Any]) -> Any:
+    """Of each next token, if these are the outputs of TRL's fused head."""
+    return outputs.get("log_probs")
+
+
 def is_fused_call(keywords: Mapping[str, Any]) -> bool:
     """Whether a call of the model asks TRL's fused head to score the tokens that `labels` names, and no others."""
     others = ("shift_labels", "support_ids", "score_ids", "inputs_embeds", "output_router_logits")

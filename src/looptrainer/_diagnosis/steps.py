@@ -74,7 +74,8 @@ def _value(thing: Any) -> object:
 
 def _state(trainer: LoopTrainer) -> State:
     values = ((path, _value(thing)) for path, thing in reachable(trainer))
-    return {path: value for path, value in values if value is not None}
+    # torch may count an optimizer's steps for a warning, and doesn't save that count.
+    return {path: value for path, value in values if value is not None and not path.endswith("._step_count")}
 
 
 class _Observer:

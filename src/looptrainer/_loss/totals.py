@@ -11,7 +11,7 @@ import torch
 
 from looptrainer._loss.counts import MEASURED, Count
 from looptrainer._loss.probe import undecided
-from looptrainer._utils.batches import count_rows
+from looptrainer._utils.batches import Filler, count_rows
 from looptrainer._utils.distributed import Collectives
 
 _TOLERANCE = 1e-5
@@ -77,6 +77,7 @@ class WindowTotals:
             elif len(seen) < len(self._batches):
                 assert count.predict is not None
                 seen.update({index: self._number(count.predict(batch)) for index, batch in enumerate(self._batches)})
+            seen.update({index: 0 for index in seen if isinstance(self._batches[index], Filler)})
             if key not in self._used:
                 local[key] = (
                     sum(seen.values()) if count.measure is None else self._predicted(count, position, seen[position])
@@ -95,7 +96,11 @@ class WindowTotals:
     def _predicted(self, count: Count, position: int, own: Any) -> Any:
         """Nothing rests on this being right, since `settle` compares it with what was measured."""
         if count.predict is not None:
-            others = (batch for index, batch in enumerate(self._batches) if index != position)
+            others = (
+                batch
+                for index, batch in enumerate(self._batches)
+                if index != position and not isinstance(batch, Filler)
+            )
             try:
                 return own + sum(self._number(count.predict(batch)) for batch in others)
             except (RuntimeError, IndexError, KeyError, TypeError, ValueError):

@@ -11,6 +11,7 @@ A model's own loss that proves to be a single term is not traced again.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
@@ -32,7 +33,7 @@ from looptrainer._loss.trace import Trace, declared_term
 from looptrainer._step.gradient_sync import GradientSync
 from looptrainer._step.micro_batches import MicroBatch
 from looptrainer._step.parameters import ParameterCache
-from looptrainer._utils.batches import count_labels, count_rows
+from looptrainer._utils.batches import Filler, count_labels, count_rows
 from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.logging import OnceLogger
 from looptrainer.run import Run, Window
@@ -207,6 +208,7 @@ class LossWeights:
                 nullcontext() if current.inner else compat.shown_as_whole_window(trainer, length, trace is not None),
                 compat.count_shared_by_gpus(trainer, self._run.model) if is_split else nullcontext(),
                 compat.backward_replaced(trainer.accelerator, self._accelerator_backward),
+                trainer._loop_state.metrics.redirected() if isinstance(batch.source, Filler) else nullcontext(),
                 self._hooks.in_step(HookContext(trains, self._keep_metric, current.inner, length))
                 if current.is_users
                 else nullcontext(),
@@ -319,7 +321,7 @@ class LossWeights:
             divisor = applied / self._weight_without_count(current.term, current)
             if current.term.kind is not Kind.SCALED:
                 self._observe(loss, [current.term], [divisor], current)
-            return weighted(loss, [current.term], [divisor])
+            return weighted(loss, [current.term], [math.inf if isinstance(reading.batch, Filler) else divisor])
         copied = (
             loss if term or current.term else loss.clone()
         )  # A probe runs the model again, which may write to the same memory.
@@ -337,6 +339,8 @@ class LossWeights:
         if is_loss and any(each.kind not in (Kind.SCALED, Kind.WEIGHTED) for each in terms):
             current.totals.has_sums |= any(each.kind in (Kind.SUM, Kind.SHARE) for each in terms)
             self._observe(loss, terms, divisors, current)
+        if isinstance(reading.batch, Filler):
+            divisors = [math.inf] * len(terms)
         return weighted(copied if len(terms) == 1 else loss, terms, divisors)
 
     def _terms(self, loss: torch.Tensor, reading: Reading, current: Pass) -> Sequence[Term]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -11,12 +12,16 @@ import torch
 from looptrainer import compat
 from looptrainer._loop import lifecycle
 from looptrainer._loss.hooks import LossFunction
-from looptrainer._loss.side_effects import side_effects_undone
-from looptrainer._session.call_weights import counts_of, possible_bases, sizes_of
+from looptrainer._loss.side_effects import side_effects_undone, snapshot
+from looptrainer._session.call_weights import counts_of, possible_bases
+from looptrainer._session.calls import Call
+from looptrainer._session.losses import LogprobLoss
 from looptrainer._session.pending import Pending
+from looptrainer._unpad.architectures import updates_in_backward
 from looptrainer._utils.modules import evaluating
-from looptrainer._utils.optimizers import needs_closure
+from looptrainer._utils.optimizers import needs_closure, parameters_of, scales_loss
 from looptrainer._utils.rng import fork_rng
+from looptrainer._utils.tensors import not_finite
 from looptrainer.run import Window
 
 if TYPE_CHECKING:
@@ -29,9 +34,14 @@ Result = tuple[float, dict[str, float]]
 def _unknown_loss(model: torch.nn.Module, inputs: Any) -> NoReturn:
     raise RuntimeError(
         "A phase runs the pending batches again, but they have no one loss: the calls before this update had "
-        "different loss functions, or a loss_fn was left behind by save_state(). Give all calls the same loss_fn, "
-        "and save after optim_step()."
+        "different loss functions, one was of forward_backward_custom(), or a loss_fn was left behind by save_state(). "
+        "Give all calls the same loss_fn, and save after optim_step()."
     )
+
+
+def require_finite(loss: float) -> None:
+    if not math.isfinite(loss):
+        raise RuntimeError(f"The loss of these rows is {loss}. Check them, the loss and the learning rate.")
 
 
 class Accumulator:
@@ -40,11 +50,13 @@ class Accumulator:
     Attributes:
         loop: The components of the trainer's run.
         pending: What the calls since the last update have left.
+        last_update: Its gradient's norm before clipping, and its learning rate.
     """
 
     def __init__(self, trainer: LoopTrainer) -> None:
         self._trainer, self.loop = trainer, trainer._loop_parts
-        self._announced = False
+        self._announced = self._step_has_begun = False
+        self.last_update: list[Any] = [None, None]
         loop = self.loop
         lifecycle.follow_init_state(trainer, loop)
         loop.external_parameters.follow_changes()
@@ -103,22 +115,83 @@ class Accumulator:
             loss = self._trainer.window_loss(run, window)
         return loss.item(), recorded.flush(self.loop.ranks)
 
-    def backpropagate(self, window: Window, loss_fn: LossFunction | None) -> Result:
-        """Add the window's gradient to the pending one."""
+    def begin_step(self, distrust: Callable[[], Any]) -> None:
+        """Before a call's passes. `on_step_begin` is fired once for an update, also if its first call fails."""
+        if not (self.pending.batches or self._step_has_begun):
+            with distrust():
+                compat.fire(self._trainer, "on_step_begin")
+            self._step_has_begun = True
+        lifecycle.follow_changes(self.loop)
+
+    def score(self, window: Window, loss: LogprobLoss) -> None:
+        """Show `loss` the log-probabilities that `backpropagate` will compute, with the same dropout."""
+        trainer, loop = self._trainer, self.loop
+        loop.run.model.train()
+        with self._loss_replaced(loss), self._one_pass(window):
+            batches = loop.micro_batcher.split(window)  # This may try the model, which is done before the draws.
+            with fork_rng(trainer.args.device), torch.no_grad():
+                for batch in batches:
+                    with batch.context(), trainer.compute_loss_context_manager():
+                        inputs = trainer._prepare_inputs(batch.inputs)
+                        loss.note(inputs["input_ids"], loss.scorer(loop.run.model, inputs))
+        torch.clear_autocast_cache()  # Its copies of the weights have no gradient.
+
+    @property
+    def can_undo(self) -> bool:
+        """FSDP keeps gradients in buffers of its own, and a parameter's hook may update it in the backward pass."""
+        return not (self._trainer.is_fsdp_enabled or updates_in_backward(self._trainer.model))
+
+    def backpropagate(self, call: Call, loss_fn: LossFunction | None, distrust: Callable[[], Any]) -> Result:
+        """Add the call's gradient to the pending one. An error changes nothing, unless it was inside `distrust()`."""
         trainer, loop, pending, metrics = self._trainer, self.loop, self.pending, self._trainer._loop_state.metrics
-        if not pending.batches:
-            compat.fire(trainer, "on_step_begin")
-        lifecycle.follow_changes(loop)
         loop.nonfinite.back_up_buffers()
-        sizes = sizes_of(window, compat.drops_first_label(trainer))
-        with metrics.redirected() as recorded, self._loss_replaced(loss_fn), self._one_pass(window):
-            loop.loss.weights.scale = scale = pending.scale_for(sizes)
-            loss = trainer.compute_gradients(loop.run, window)
-            pending.draws += loop.replay.draws()
-        pending.losses += loop.stats.pop_terms(loss)
-        pending.add_weight(sizes, scale, possible_bases(loop.loss.last, sizes), counts_of(loop.loss.last))
+        can_undo = self.can_undo
+        with self._undone_on_error() if can_undo else distrust():
+            # After an error in one process's pass, the others are still waiting in theirs.
+            with distrust() if can_undo and loop.ranks.count > 1 else nullcontext():
+                with metrics.redirected() as recorded, self._loss_replaced(loss_fn), self._one_pass(call.window):
+                    loop.loss.weights.scale = scale = pending.scale_for(call.sizes)
+                    loss = trainer.compute_gradients(loop.run, call.window)
+                    terms, draws = loop.stats.pop_terms(loss), loop.replay.draws()
+                value = loop.ranks.mean(loss.detach()).item() / scale
+            require_finite(value)
+            self._require_finite_gradient()
+        pending.draws += draws
+        pending.losses += terms
+        pending.add_weight(call.sizes, scale, possible_bases(loop.loss.last, call.sizes), counts_of(loop.loss.last))
         metrics.training.merge(recorded)
-        return loss.item() / scale, recorded.flush(loop.ranks)
+        return value, recorded.flush(loop.ranks)
+
+    def _require_finite_gradient(self) -> None:
+        """In fp16 it may be an overflow, for which the update is skipped."""
+        named = dict(self._trainer.model.named_parameters())
+        gradients = {name: each.grad for name, each in named.items() if each.grad is not None}
+        own = None if scales_loss(self._trainer) else next(iter(not_finite(gradients)), None)
+        if name := next(filter(None, self.loop.ranks.gather(own)), None):
+            raise RuntimeError(f"For these rows the gradient of {name} is not finite. Check them and the loss.")
+
+    @contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        """The pending gradient is set aside, and gets the block's added only if that ends well."""
+        parameters, restore = self.parameters, snapshot(self._trainer, None)
+        # DDP's gradients may be views of buckets that the next backward pass fills again.
+        before = [
+            each.grad.clone() if each.grad is not None and each.grad._is_view() else each.grad for each in parameters
+        ]
+        for parameter in parameters:
+            parameter.grad = None
+        try:
+            yield
+        except BaseException:
+            if self._trainer._loop_active is not None:  # Otherwise the session has ended, and freed the trainer.
+                restore()
+            self._trainer.accelerator.sync_gradients = True
+            for parameter, gradient in zip(parameters, before, strict=True):
+                parameter.grad = gradient
+            raise
+        for parameter, gradient in zip(parameters, before, strict=True):
+            if gradient is not None:
+                parameter.grad = gradient if parameter.grad is None else gradient.add_(parameter.grad)
 
     @contextmanager
     def _one_pass(self, window: Window) -> Iterator[None]:
@@ -132,8 +205,21 @@ class Accumulator:
             loop.replay.end_step()
             loop.loss.end_step()
             loop.micro_batcher.end_step()
+            if self._trainer.is_fsdp_enabled:
+                compat.reshard(self._trainer.model)
 
     # The second half
+
+    def require_something_to_train(self) -> None:
+        """An override of the update may train in any way."""
+        trainer = self._trainer
+        if self.defers or not self.can_undo or trainer._loop_overrides("optimizer_step"):
+            return
+        if all(parameter.grad is None for parameter in parameters_of(trainer.optimizer)):
+            raise RuntimeError(
+                "No parameter of the optimizer has a gradient, so this step would train nothing. The optimizer has "
+                "those that were trainable when the session was opened: unfreeze others before that."
+            )
 
     def update(self, learning_rate: float | None) -> None:
         trainer, loop, run, pending = self._trainer, self.loop, self.loop.run, self.pending
@@ -146,7 +232,9 @@ class Accumulator:
                 trainer.run_step(run, window)
             else:
                 self._apply_pending(window)
-        self.pending = Pending()
+        self.pending, self._step_has_begun = Pending(), False
+        norm = loop.nonfinite.norm if loop.stats.grad_norm is None else loop.stats.grad_norm
+        self.last_update = [norm, loop.stats.learning_rate]
         trainer.log_evaluate_save(run)
         if trainer.accelerator.optimizer_step_was_skipped:
             loop.log_once.warn(f"Update {trainer.state.global_step} overflowed in fp16 and was skipped by the scaler.")

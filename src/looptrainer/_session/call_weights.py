@@ -11,15 +11,8 @@ import math
 from looptrainer._loss.passes import LastPass
 from looptrainer._loss.scaling import CONSTANT_KEY
 from looptrainer._loss.terms import Kind
-from looptrainer._utils.batches import count_labels, count_rows
-from looptrainer.run import Window
 
 BASES = ("labels", "rows", "sum")
-
-
-def sizes_of(window: Window, shift: bool) -> dict[str, float]:
-    labels = sum(int(count_labels(batch, shift)) for batch in window.batches)
-    return {"labels": labels, "rows": sum(map(count_rows, window.batches))}
 
 
 def counts_of(last: LastPass | None) -> frozenset[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import tempfile
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ from looptrainer import compat
 from looptrainer._session import weights
 from looptrainer._utils import disk
 from looptrainer._utils.adapters import merged
+from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.models import saves_adapter, uncompiled
 
 if TYPE_CHECKING:
@@ -38,7 +40,30 @@ def export(trainer: LoopTrainer, folder: Path, checkpoint: Path | None) -> None:
         raise FileExistsError(f"{folder} exists and is not an empty folder. Export to a new one.")
     if not all(parameter.is_floating_point() or parameter.is_complex() for parameter in model.parameters()):
         raise ValueError("A quantised model can't be merged. Save its adapter with session.model.save_pretrained().")
-    model = _on_cpu(model)
+    ranks, is_first = Collectives(trainer.accelerator), trainer.args.process_index == 0
+    ranks.any(False)  # All processes must have looked at the folder before the first writes to it.
+    whole = _gathered(trainer) if trainer.is_fsdp_enabled else None
+    ranks.run_and_gather(lambda: _write(trainer, whole or _on_cpu(model), folder, checkpoint) if is_first else None)
+
+
+def _gathered(trainer: LoopTrainer) -> Any:
+    """On the first process, a new model with the whole weights. FSDP's own modules can't be copied."""
+    state = compat.whole_state(trainer)
+    if trainer.args.process_index:
+        return None
+    inner = getattr(uncompiled(trainer.model), "_fsdp_wrapped_module", uncompiled(trainer.model))
+    core = inner.get_base_model() if saves_adapter(inner) else inner
+    kind = next(cls for cls in type(core).__mro__ if not cls.__module__.startswith("torch."))
+    model = kind(copy.deepcopy(core.config))
+    model.generation_config = core.generation_config
+    if saves_adapter(inner):
+        name = compat.active_adapter(inner)
+        model = import_module("peft").get_peft_model(model, copy.deepcopy(inner.peft_config[name]), adapter_name=name)
+    model.to(next(iter(state.values())).dtype).load_state_dict({name: state[name] for name in model.state_dict()})
+    return model
+
+
+def _write(trainer: LoopTrainer, model: Any, folder: Path, checkpoint: Path | None) -> None:
     if checkpoint is not None:
         weights.loader(model, checkpoint)()
     if saves_adapter(model):

@@ -11,6 +11,7 @@ import torch
 from looptrainer._loss.hooks import LossFunction
 from looptrainer._session.call_weights import BASES
 from looptrainer._step.replay import Draws
+from looptrainer._utils.batches import Filler
 from looptrainer._utils.rng import RNGState
 from looptrainer.run import Window
 
@@ -90,6 +91,7 @@ class Pending:
         """The state to save, without `loss_fn`, which is code. The keys are a stored format."""
         return {
             "batches": self.batches,
+            "fillers": [number for number, each in enumerate(self.batches) if isinstance(each, Filler)],
             "num_items": self.num_items,
             "losses": self.losses,
             "unit": self.unit,
@@ -106,7 +108,7 @@ class Pending:
         """The inverse of `state_dict`. Format 1 has only the first five keys, and weighted its calls by labels."""
         draws = [[RNGState.from_state_dict(each, device) for each in saved] for saved in state.get("draws", ())]
         return cls(
-            batches=state["batches"],
+            batches=[Filler(x) if n in state.get("fillers", ()) else x for n, x in enumerate(state["batches"])],
             num_items=state["num_items"],
             losses=state["losses"],
             unit=state["unit"],

@@ -41,6 +41,10 @@ def _checked(model: Any, saved: Tensors, folder: Path, optional: Collection[str]
 
 def _from_session(model: Any, folder: Path) -> Load:
     header, saved = state.read(folder, "weights")
+    if header.get("sharded"):
+        raise ValueError(
+            f"{folder} holds FSDP's shards. Load it into a session like the saved one, and export_weights()."
+        )
     adapter = {key: value for key, value in header["identity"].items() if key.startswith("adapter.")}
     if not adapter:
         return _into_base(model, saved, folder, state.left_out(header, model))

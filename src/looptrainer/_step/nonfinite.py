@@ -117,6 +117,11 @@ class NonFiniteCheck:
         self._total_norm = torch.linalg.vector_norm(self._norms)
         self._norm_is_for_clipping = as_clipping_would and not external
 
+    @property
+    def norm(self) -> torch.Tensor | None:
+        """That of the last step's gradient, unless this process has only a part of it."""
+        return None if compat.splits_model(self._trainer) else self._total_norm
+
     def pop_measured_norm(self) -> tuple[list[torch.Tensor], torch.Tensor] | None:
         """The parameters and their gradients' norm, once, unless an override may have changed the gradients since."""
         usable, self._norm_is_for_clipping = self._norm_is_for_clipping, False

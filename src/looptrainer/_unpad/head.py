@@ -45,6 +45,19 @@ class Head:
         return logits if self.scale == 1 else logits * self.scale
 
 
+@dataclass
+class LabelledOutput(CausalLMOutput):
+    """It has no logits, but the log-probability of each label, row after row and without gradients."""
+
+    logprobs: torch.Tensor | None = None
+
+
+def chunk_count(positions: torch.Tensor, width: int) -> int:
+    """How many chunks these positions' logits are computed in."""
+    most = _LOGITS_AT_ONCE["cpu" if positions.device.type == "cpu" else "other"]
+    return min(-(-len(positions) * width // most), len(positions))
+
+
 class _WithGradients(torch.autograd.Function):
     """Attaches the gradients of `seed` times a scalar to that scalar, for autograd to pass on to `sources`."""
 
@@ -66,18 +79,18 @@ class _WithGradients(torch.autograd.Function):
 
 
 def _chunk_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """The summed cross-entropy. `logits` is overwritten with its gradient, so no second such tensor is needed."""
+    """Each row's cross-entropy. `logits` is overwritten with its gradient, so no second such tensor is needed."""
     targets = targets.to(logits.device)[:, None]
     target_logits = logits.sub_(logits.amax(1, keepdim=True)).gather(1, targets)
     totals = logits.exp_().sum(1, keepdim=True)
     logits.div_(totals).scatter_add_(1, targets, torch.full_like(target_logits, -1))
-    return (totals.log() - target_logits).sum()
+    return totals.log() - target_logits
 
 
 def summed_loss(
     head: Head, project: Callable[..., Any], hidden: torch.Tensor, targets: torch.Tensor, seed: Any
-) -> torch.Tensor:
-    """The summed cross-entropy of `hidden` against `targets`, computed in chunks.
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The summed cross-entropy of `hidden` against `targets`, computed in chunks; and each target's log-probability.
 
     Each chunk is backpropagated through the head at once, so its logits are neither kept nor computed twice. In fp16
     that pass must have the size that the real one would have, or no loss scale could keep it from overflowing. So it is
@@ -85,8 +98,7 @@ def summed_loss(
     """
     trains = torch.is_grad_enabled()
     parameters = [parameter for parameter in head.module.parameters() if parameter.requires_grad and trains]
-    most = _LOGITS_AT_ONCE["cpu" if hidden.device.type == "cpu" else "other"]
-    count = min(-(-len(hidden) * head.width // most), len(hidden))
+    count = chunk_count(hidden, head.width)
     losses, hidden_grads = [], []
     parameter_grads: list[torch.Tensor | None] = [None] * len(parameters)
     for chunk, wanted in zip(hidden.detach().tensor_split(count), targets.tensor_split(count), strict=True):
@@ -101,11 +113,11 @@ def summed_loss(
             ]
             del rest, outer
         del logits
-    total = torch.stack(losses).sum()
+    total, logprobs = torch.stack([each.sum() for each in losses]).sum(), -torch.cat(losses)[:, 0]
     if not trains:
-        return total
+        return total, logprobs
     attach: Callable[..., torch.Tensor] = _WithGradients.apply
-    return attach(total, seed, [torch.cat(hidden_grads), *parameter_grads], hidden, *parameters)
+    return attach(total, seed, [torch.cat(hidden_grads), *parameter_grads], hidden, *parameters), logprobs
 
 
 def _labelled(labels: Any) -> tuple[torch.Tensor, torch.Tensor] | None:
@@ -158,10 +170,11 @@ def labelled_loss(model: Any, head: Head, scaler: Any) -> AbstractContextManager
             outputs = forward(*args, **kwargs)
         if len(sums) != 1 or (isinstance(outputs, Mapping) and torch.is_tensor(outputs.get("aux_loss"))):
             raise RuntimeError("The model's head or loss has changed since unpad=True tried it. Leave it off.")
+        total, logprobs = sums[0]
         if not head.uses_count or count is None:
-            return CausalLMOutput(loss=declare_reduction(sums[0] / len(targets), "labels"))
-        divisor = count.to(sums[0].device) if torch.is_tensor(count) else count
-        return CausalLMOutput(loss=declare_reduction(sums[0], "sum") / divisor)
+            return LabelledOutput(loss=declare_reduction(total / len(targets), "labels"), logprobs=logprobs)
+        divisor = count.to(total.device) if torch.is_tensor(count) else count
+        return LabelledOutput(loss=declare_reduction(total, "sum") / divisor, logprobs=logprobs)
 
     return compat.forward_replaced(model, patched_forward)
 

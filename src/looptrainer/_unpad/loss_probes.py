@@ -108,7 +108,7 @@ class LossProbe:
         hidden, targets = (noise(3, width) - 0.5).to(device, weight.dtype).requires_grad_(), self._tokens(3).to(device)
         with trying(self._trainer, self._trainer.model), self._trainer.accelerator.autocast():
             plain = cross_entropy(head.finish(head.module(hidden[None])[0]), targets, reduction="sum")
-            losses = summed_loss(head, head.module.forward, hidden, targets, 1), plain
+            losses = summed_loss(head, head.module.forward, hidden, targets, 1)[0], plain
             gradients = [torch.autograd.grad(loss, hidden)[0] for loss in losses]
         if not all(relative_error(*pair) <= tolerance(self._trainer, self._model) for pair in (losses, gradients)):
             raise NotExact("a trial of the chunked loss gave another gradient")

@@ -32,7 +32,8 @@ from looptrainer._unpad.messages import Messages
 from looptrainer._unpad.models import Models
 from looptrainer._unpad.padding_reads import DryRun, LossTraits, PaddingReads, masks_of
 from looptrainer._unpad.regrouping import Regrouper, has_models_loss
-from looptrainer._unpad.rows import BY_TOKEN, Batch, NotExact
+from looptrainer._unpad.rows import BY_TOKEN, Batch, NotExact, Row
+from looptrainer._utils.batches import Filler
 from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.logging import OnceLogger
 from looptrainer._utils.models import core_model, uncompiled
@@ -115,19 +116,30 @@ class Unpadder:
         self.messages.skips_logits = regrouper is not None and regrouper.skips_logits
         return regrouper
 
+    @property
+    def _reads_only_labelled(self) -> bool:
+        """A session's own losses say so."""
+        return getattr(self._hooks.loss_fn, "reads_only_labelled", False)
+
+    def rows_of(self, ids: torch.Tensor) -> Sequence[Row]:
+        """Where the rows of the regrouped piece with these `input_ids` are from, if there is such a piece."""
+        pairs = (pair for _, groups, pieces in self._cache for pair in zip(groups, pieces, strict=True))
+        return next((group.rows for group, piece in pairs if piece.batch["input_ids"] is ids), ())
+
     # Training
 
     def needs_checks(self, window: Window) -> bool:
         """Whether this window's loss may turn out to read padding. Every process must call this."""
         self.check_trainer()
-        may_skip = not (self._unsupported or self.reads.refusal)
+        may_skip = not (self._unsupported or self.reads.refusal or self._reads_only_labelled)
         return self._ranks.any(may_skip and self._regrouper(window.batches) is None)
 
     def pieces(self, window: Window) -> Sequence[Piece]:
         """Every process must call this, and all get the same number of pieces."""
         self.check_trainer()
         regrouper, plan = self._regrouper(window.batches), None
-        if regrouper is not None and regrouper.backbone.takes_regrouped:
+        has_filler = any(isinstance(batch, Filler) for batch in window.batches)
+        if regrouper is not None and regrouper.backbone.takes_regrouped and not has_filler:
             with suppress(NotExact):  # `_context` says why.
                 plan = self._plan(regrouper, window)
         # This process can run as few pieces as it has groups, and as many as it has rows.
@@ -194,6 +206,9 @@ class Unpadder:
                 self.messages.leaves_padding(str(error))
                 return partial(self._under_models_loss, regrouper, self._lora_layers, None)
             return partial(self._under_models_loss, regrouper, self._lora_layers, layouts.get(False) or layouts[True])
+        if self._reads_only_labelled:
+            on_host([batch[key] for batch in batches for key in (*BY_TOKEN, "labels") if key in batch])
+            return partial(self._under_labelled_loss, self._lora_layers)
         if not self._loss_traits.is_models and not compat.numbers_nodes():
             self.reads.refuse("a newer torch is needed to see which of the model's tensors this loss reads")
         if reason := self.reads.refusal:
@@ -216,6 +231,12 @@ class Unpadder:
             labelled_states(core_model(self._trainer)) if compat.fuses_head(self._trainer) else nullcontext(),
             fused(lora_layers),
         ):
+            yield
+
+    @contextmanager
+    def _under_labelled_loss(self, lora_layers: list[Any]) -> Iterator[None]:
+        backbone = self._models.backbone_of(core_model(self._trainer))
+        with self.reads.trusted(), backbone.replaced() if backbone else nullcontext(), fused(lora_layers):
             yield
 
     @contextmanager

@@ -11,6 +11,10 @@ from transformers.trainer_pt_utils import find_batch_size
 IGNORED = -100
 
 
+class Filler(dict[str, Any]):
+    """A micro-batch that counts for nothing. A process with fewer than the others runs it to keep in step."""
+
+
 def count_rows(batch: Any) -> int:
     if isinstance(batch, Mapping):
         for key in ("input_ids", "labels"):  # Another column, such as a picture's patches, may have other rows.

@@ -63,7 +63,8 @@ class Collectives:
         try:
             result = action()
         except Exception as error:
-            self.gather((None, (ValueError if isinstance(error, ValueError) else RuntimeError, str(error))))
+            kind = next((each for each in (ValueError, TypeError) if isinstance(error, each)), RuntimeError)
+            self.gather((None, (kind, str(error))))
             raise
         outcomes: list[tuple[Any, Any]] = self.gather((result, None))
         for rank, (_, failure) in enumerate(outcomes):

@@ -18,7 +18,6 @@ from tests.harness.case import Case, isolated, looping
 from tests.harness.differential import comparable
 from tests.harness.oracle import RATE, descend, error, flat, gradients_of, in_order, sgd_case
 from tests.harness.peers import TrlCase
-from tests.harness.ranks import on_two_ranks
 from tests.harness.runs import given
 from tests.harness.sessions import calls_of, fed, opened
 from tests.harness.tasks import TASKS, collate, with_lora
@@ -247,15 +246,6 @@ def test_what_can_t_be_a_session():
         opened(CASE, max_steps=0)
 
 
-def test_several_processes_are_refused():
-    def work(rank):
-        with pytest.raises(ValueError, match="one process") as caught:
-            opened(CASE)
-        return caught.type
-
-    assert on_two_ranks(work) == [ValueError] * 2
-
-
 def test_a_call_from_a_second_thread_is_refused():
     session, errors = opened(CASE), []
 
@@ -277,22 +267,16 @@ def test_a_call_from_a_second_thread_is_refused():
     assert session.step == len(errors) == 1
 
 
-def interrupt(model, batch):
-    raise KeyboardInterrupt
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+def test_after_a_failure_in_the_update_all_work_is_refused(error):
+    class Failing(LoopTrainer):
+        def optimizer_step(self, run, window):
+            raise error
 
-
-FAILURES = {
-    "loss of these rows is nan": lambda model, batch: model(**batch).loss * math.nan,
-    "gradient of .* is not finite": lambda model, batch: model(**batch).loss + (model.lm_head.weight * 0).sqrt().sum(),
-    "^$": interrupt,
-}
-
-
-@pytest.mark.parametrize("words", FAILURES)
-def test_after_a_failure_all_work_is_refused(words):
-    session = opened(CASE, looping(nonfinite="skip"))
-    with pytest.raises((RuntimeError, KeyboardInterrupt), match=words):
-        (session.forward_backward(ROWS, FAILURES[words]), session.optim_step())
+    session = opened(CASE, Failing)
+    session.forward_backward(ROWS)
+    with pytest.raises(error):
+        session.optim_step()
     assert torch.equal(flat(session.model), flat(CASE.model()))
     for call, argument in (("forward", ROWS), ("forward_backward", ROWS), ("save_state", "a"), ("export_weights", "b")):
         with pytest.raises(RuntimeError, match="into a fresh session"):
