@@ -65,10 +65,13 @@ from looptrainer._compat.features import FEATURES
 from looptrainer._compat.generation import generating, stop_signal
 from looptrainer._compat.jobs import (
     device_arguments,
+    expose_head_bias,
     job_arguments,
     keep_differentiable,
     mixed_precision,
     runs_jobs,
+    runs_preference_jobs,
+    sharding_arguments,
 )
 from looptrainer._compat.loaders import (
     before_loaders_prepared,
@@ -179,6 +182,7 @@ from looptrainer._compat.swaps import (
     hooks_replaced,
     hydra_config_set,
     hydra_logger_disabled,
+    input_copies_noted,
     label_smoother_replaced,
     log_replaced,
     loss_without_labels,

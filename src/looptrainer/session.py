@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import os
 import threading
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -29,7 +30,6 @@ from looptrainer._session.turns import Turn
 from looptrainer._session.whole_call import WholeLoss, linearise
 from looptrainer._utils.logging import logger
 from looptrainer._utils.models import uncompiled
-from looptrainer._utils.rng import fork_rng
 from looptrainer.run import Run
 from looptrainer.trainer import LoopTrainer
 
@@ -188,6 +188,7 @@ class TrainingSession:
                     "update needs the same loss_fn: one function object, or none."
                 )
             self._announce("forward_backward")
+            accumulator.keep_together(request.together)
             if accumulator.defers and loss_fn is None and not accumulator.has_loss(request.call.window):
                 result = ForwardResult(math.nan, int(request.call.sizes["labels"]), {})
             else:
@@ -221,16 +222,19 @@ class TrainingSession:
                     f"{type(trainer).__name__} makes its gradients in its own way, perhaps at other weights than this "
                     "loss has seen. Use forward_backward(rows, loss_fn, together=True)."
                 )
-            given = columns.rows_of(rows)
+            given = accumulator.loop.ranks.run_everywhere(partial(columns.rows_of, rows))
             request = self._requests.of_objective(
                 given, Linearised(reduction), trainer.args.per_device_train_batch_size
             )
             assert isinstance(request.loss_fn, LogprobLoss)
             self._announce("forward_backward_custom")
+            accumulator.keep_together(request.together)
             accumulator.begin_step(partial(self._fail_on_error, "forward_backward_custom"))
-            accumulator.score(request.call.window, request.loss_fn)
-            with fork_rng(trainer.args.device), trainer._loop_state.metrics.redirected() as recorded:
-                metrics = linearise(trainer, request.call, given, request.logprobs() or [], loss_fn, reduction)
+            with self._fail_if_others_wait("forward_backward_custom"), request.recording(trains=False):
+                accumulator.score(request.call.window, request.loss_fn)
+            seed = zlib.crc32(repr((trainer.args.seed, self.step, accumulator.pending.calls)).encode())
+            with trainer._loop_state.metrics.redirected() as recorded:
+                metrics = linearise(trainer, request.call, given, request.logprobs(), loss_fn, reduction, seed)
                 for name, value in metrics.items():
                     trainer.record_metric(name, value, request.call.sizes.get(reduction, 1))
             result = self._backpropagated(request)
@@ -324,12 +328,10 @@ class TrainingSession:
         """
         with self._call():
             self._require_fresh("load_state")
-            init_state, loaders = partial(self._trainer.init_state, self._run), []
-            self._accumulator.loop.ranks.run_and_gather(
-                lambda: loaders.append(self._state.loader(Path(folder), init_state))
-            )
+            init_state = partial(self._trainer.init_state, self._run)
+            load = self._accumulator.loop.ranks.run_everywhere(partial(self._state.loader, Path(folder), init_state))
             with self._fail_on_error("load_state"):
-                loaders[0]()
+                load()
             self._turn.note_trained()
 
     def load_weights(self, folder: Folder) -> None:
@@ -441,21 +443,25 @@ class TrainingSession:
             self._release()
             raise
 
+    def _fail_if_others_wait(self, name: str) -> AbstractContextManager[None]:
+        """After an error in one process's pass, the others are still waiting in theirs."""
+        return self._fail_on_error(name) if self._accumulator.loop.ranks.count > 1 else nullcontext()
+
     def _announce(self, caller: str) -> None:
         with self._fail_on_error(caller):
             self._accumulator.announce()
 
     def _measured(self, request: Request) -> ForwardResult:
-        with request.recording(trains=False):
+        with self._fail_if_others_wait("forward"), request.recording(trains=False):
             loss, metrics = self._accumulator.measure(request.call.window, request.loss_fn)
         require_finite(loss)
         return ForwardResult(loss, int(request.call.sizes["labels"]), metrics, logprobs=request.logprobs())
 
     def _backpropagated(self, request: Request) -> ForwardResult:
-        distrust = partial(self._fail_on_error, "forward_backward")
-        self._accumulator.begin_step(distrust)
+        fatal = partial(self._fail_on_error, "forward_backward")
+        self._accumulator.begin_step(fatal)
         with request.recording(trains=True):
-            loss, metrics = self._accumulator.backpropagate(request.call, request.loss_fn, distrust)
+            loss, metrics = self._accumulator.backpropagate(request.call, request.loss_fn, fatal)
         return ForwardResult(loss, int(request.call.sizes["labels"]), metrics, logprobs=request.logprobs())
 
     def _require_trainable(self) -> None:

@@ -396,7 +396,7 @@ class LoopTrainer(Trainer):
         lifecycle.follow_changes(loop)  # A callback may have changed the model or the optimizer.
         if not run.model.training:  # An evaluation leaves it so, and a rewritten phase may not call training_step.
             run.model.train()
-        loop.nonfinite.back_up_buffers()
+        loop.nonfinite.begin_passes()
         loop.replay.begin_step()
         loop.loss.begin_step(window)
         loop.loss_scale.begin_step()

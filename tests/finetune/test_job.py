@@ -246,7 +246,7 @@ def test_another_run_is_not_resumed_or_overwritten(model):
         (config(jobs.save_language_model("other", initializer_range=0.2)), "has a run with model"),
         (config(model, output_dir=model), "where the job may replace it"),
         (config(model, output_dir="other"), "that is not from a job"),
-        (config("out", output_dir="next"), "holds an adapter"),
+        (config("out", output_dir="next", lora_rank=4), "is an adapter, which keeps its own settings"),
     ]:
         with pytest.raises(ValueError, match=message):
             finished(changed)

@@ -123,8 +123,9 @@ def test_an_answer_that_is_marked_as_bad_is_left_out(model, column, good, bad, a
         return {"messages": [user(), assistant(answer)]} if as_chat else {"prompt": "Q", "completion": answer}
 
     data = jsonl([{**row("bad"), column: bad}, {**row("A"), column: good}])
-    assert read(model, data) == PAIR
-    assert f"Dropped 1 row for training whose answer '{column}' marks as bad" in dry_run(model, data)["said"]
+    assert read(model, data, "--objective", "sft") == PAIR
+    said = dry_run(model, data, "--objective", "sft")["said"]
+    assert f"Dropped 1 row for training whose answer '{column}' marks as bad" in said
     assert dry_run(model, data, "--ignore", column)["rows"]["train"] == 2
     assert "marks every answer" in refusal(model, jsonl([{**row("bad"), column: bad}]))
 
@@ -155,7 +156,7 @@ REFUSED = {
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_field_is_refused_with_the_option_that_works(model, name):
     row, option = REFUSED[name]
-    assert option in refusal(model, jsonl([row]))
+    assert option in refusal(model, jsonl([row]), "--objective", "sft")
     assert read(model, row, *option.split()) == PAIR
 
 

@@ -140,10 +140,10 @@ def same_weights(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
 
-def command(*arguments):
+def command(*arguments, name="finetune"):
     """The exit status, and what went to standard output and standard error."""
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as errors:
-        status = cli.main(["finetune", *map(str, arguments)])
+        status = cli.main([name, *map(str, arguments)])
     return status, out.getvalue(), errors.getvalue()
 
 

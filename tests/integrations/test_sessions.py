@@ -98,6 +98,8 @@ def test_two_processes_resume_exactly_and_export(mode, wrap):
         begin(session := opened(case), share_of(rank))
         with pytest.raises((ValueError, TypeError), match="list of rows"):
             session.forward_backward("text" if rank else ROWS)
+        with pytest.raises((ValueError, TypeError), match="list of rows"):
+            session.forward_backward_custom("text" if rank else ROWS, spread)
         outcome = finish(session, share_of(rank))
         session.export_weights("model")
         return outcome, session.forward(ROWS[:2]).logprobs
@@ -112,6 +114,17 @@ def test_two_processes_resume_exactly_and_export(mode, wrap):
     assert torch.allclose(torch.cat(plain_logprobs(exported, ROWS[:2])), torch.cat(logprobs), atol=1e-5)
     with isolated(), pytest.raises(ValueError, match="processes: saved 2, here 1"):
         opened(case.but(mode="DDP")).load_state("state")
+
+
+def test_explaining_a_spike_leaves_a_sharded_run_exact(monkeypatch):
+    def weights(rank):
+        trainer = ModeCase(options=CASE.options, mode=MODES[1]).but(max_steps=3).build(LoopTrainer)
+        trainer.train()
+        return whole_weights(trainer).tolist()
+
+    plain = on_two_ranks(weights)
+    monkeypatch.setattr("looptrainer._step.bad_steps.BadSteps.spikes", lambda *values: (True, False))
+    assert on_two_ranks(weights) == plain
 
 
 ONE_UPDATE = {**PLAIN_SGD, "max_steps": 1, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}

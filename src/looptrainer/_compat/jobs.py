@@ -9,14 +9,27 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from looptrainer._compat.features import since
+from looptrainer._compat.releases import installed
 
 _PRECISION = "ACCELERATE_MIXED_PRECISION"
 
 
 def runs_jobs() -> bool:
     return since("4.57")
+
+
+def runs_preference_jobs() -> bool:
+    """Earlier releases of TRL have other columns for tokenized pairs, and a KTO trainer that tokenizes by itself."""
+    return Version(installed("trl") or "0") >= Version("1.20")
+
+
+def sharding_arguments() -> dict[str, Any]:
+    """For FSDP 2, with checkpoints that hold a whole model."""
+    config = {"version": 2, "fsdp_version": 2, "state_dict_type": "FULL_STATE_DICT", "sync_module_states": False}
+    return {"fsdp": "full_shard auto_wrap", "fsdp_config": config}
 
 
 def device_arguments() -> dict[str, Any]:
@@ -60,3 +73,10 @@ def keep_differentiable(model: Any) -> None:
     for module in model.modules():
         if getattr(module, "support_avx512bf16_for_cpu", False):
             module.support_avx512bf16_for_cpu = False
+
+
+def expose_head_bias(model: Any) -> None:
+    """TRL's fused head reads the output layer's bias, which PEFT's wrapper for new tokens doesn't pass on."""
+    head = model.get_output_embeddings()
+    if hasattr(head, "token_adapter") and not hasattr(head, "bias"):
+        vars(head)["bias"] = head.original_module.bias  # It is not registered, so it is not saved a second time.

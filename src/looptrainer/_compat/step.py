@@ -40,7 +40,8 @@ def fire(trainer: LoopTrainer, event: str) -> None:
         handler = trainer.callback_handler
         # An override or a callback may have replaced these. Trainer sends some events itself, right after ours.
         handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
-        trainer.control = getattr(handler, event)(trainer.args, trainer.state, trainer.control)
+        with trainer._loop_state.time_shares.during("other"):
+            trainer.control = getattr(handler, event)(trainer.args, trainer.state, trainer.control)
         handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
 
 

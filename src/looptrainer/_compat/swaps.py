@@ -45,6 +45,19 @@ def prepare_inputs_replaced(trainer: LoopTrainer, function: Function) -> Swap:
     return patch_attr(trainer, "_prepare_inputs", function)
 
 
+def input_copies_noted(trainer: LoopTrainer, note: Callable[[Any, Any], None]) -> AbstractContextManager[None]:
+    """Call `note(copy, original)` when Trainer copies an input, as it does to move it to a device such as `cpu:0`."""
+    prepare = trainer._prepare_input
+
+    def prepare_and_note(data: Any) -> Any:
+        if (prepared := prepare(data)) is not data:
+            note(prepared, data)
+        return prepared
+
+    vars(prepare_and_note)["only_observes"] = "_prepare_input" not in vars(trainer)  # `foreign_method` reads this.
+    return patch_attr(trainer, "_prepare_input", prepare_and_note)
+
+
 def prediction_step_replaced(trainer: LoopTrainer, function: Function) -> Swap:
     """Trainer's evaluation loop has no event before a batch, and Seq2SeqTrainer and TRL have steps of their own."""
     return patch_attr(trainer, "prediction_step", function)

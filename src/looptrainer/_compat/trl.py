@@ -124,7 +124,7 @@ def refuses_outputs(error: Exception) -> bool:
 
 
 def _owner(trainer: LoopTrainer, method: str, known: tuple[str, ...]) -> str | None:
-    if method in vars(trainer):
+    if method in vars(trainer) and not getattr(vars(trainer)[method], "only_observes", False):
         return f"the trainer's own {method}"
     owners = (cls for cls in type(trainer).__mro__ if method in vars(cls) and not cls.__module__.startswith(known))
     return next((f"{cls.__name__}.{method}" for cls in owners), None)

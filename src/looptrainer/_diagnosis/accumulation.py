@@ -34,9 +34,11 @@ def _mixes_rows(division: Division, whole: Gradient, measure: Callable[..., Grad
 
 
 def _problem(trainer: LoopTrainer, ratio: float) -> str:
-    if ratio > 1.5:
-        cause = f"It is {ratio:.2f} times as large, so the micro-batches' losses are added up where a mean is needed."
-    elif ratio < 0.67:
+    if ratio > 1.8:
+        cause = (
+            f"It is {ratio:.2f} times as large, as when the micro-batches' losses are added up, or one stands for all."
+        )
+    elif 0.45 < ratio < 0.55:
         cause = f"It is {ratio:.2f} times as large, so a loss is divided by the accumulation steps twice."
     else:
         cause = "The micro-batches don't count by their rows or labels, or one's gradient is changed or lost."

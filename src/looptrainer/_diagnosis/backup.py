@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import psutil
 import torch
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 _LARGEST_DATA_STATE = 4096  # A dataset's larger tensors are its rows.
 _SPARE_MEMORY = 2**31
+_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 
 
 class _SavedTensor:
@@ -27,6 +29,7 @@ class _SavedTensor:
     def __init__(self, tensor: torch.Tensor, spill: Path | None) -> None:
         self.tensor, self._data, self._requires_grad = tensor, tensor.data, tensor.requires_grad
         self._gradient = tensor.grad if tensor.is_leaf else None
+        self._hooks = {name: set(getattr(tensor, name, None) or ()) for name in _HOOKS}
         self._values = []
         for number, part in enumerate(dense_parts(tensor)):
             if spill is None:
@@ -42,6 +45,10 @@ class _SavedTensor:
                 tensor.data = self._data
             tensor.requires_grad_(self._requires_grad)
             tensor.grad = self._gradient
+        for name, earlier in self._hooks.items():  # A trial ends before the callbacks that would remove theirs.
+            hooks = getattr(tensor, name, None) or {}
+            for key in hooks.keys() - earlier:
+                del hooks[key]
 
     def restore_values(self) -> None:
         for part, values in zip(dense_parts(self.tensor), self._values, strict=True):
@@ -73,7 +80,7 @@ class Backup:
         ):
             is_rows = path.startswith(DATA) and torch.is_tensor(thing) and thing.numel() > _LARGEST_DATA_STATE
             if not torch.is_tensor(thing):
-                if not (path.startswith(DATA) and hasattr(thing, "__array_interface__")):
+                if not (path.startswith(DATA) and isinstance(thing, np.ndarray) and thing.size > _LARGEST_DATA_STATE):
                     self._objects.keep(thing)
             elif not is_rows and thing.layout is torch.strided and dense_parts(thing):
                 free -= 2 * thing.numel() * thing.element_size()  # Half of the memory is left to the steps.

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import sys
+import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -27,9 +28,19 @@ if TYPE_CHECKING:
 
 _OUTLIER, _MOST_TEXTS = 10, 3
 _OWN_PHASES = "run_step", "compute_gradients", "training_step", "clip_gradients"
-# Trainer's upload to the Hub leaves out names that begin with an underscore.
-_FILE = "_bad_rows.log"
 _UPLOAD_THE_CONSOLE = "comet_ml", "clearml", "neptune", "neptune_scale", "swanlab"
+
+
+class _Certainty(IntEnum):
+    NOTHING_FOUND, REPLAY_FAILED, FOUND = range(3)
+
+
+class _Finding(NamedTuple):
+    """One process's. That of the highest `rank` is told, with the `starts` of its rows."""
+
+    rank: tuple[_Certainty, float]
+    place: str
+    starts: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -72,12 +83,20 @@ def _spike(window: Sequence[Replayed], symptom: Symptom) -> _Cause:
     gradients = [event for event in by_row if event.kind != "output"] or by_row
     shares = sum((event.sizes / event.sizes.max() for event in gradients), torch.zeros(count))
     rows = [row for row in shares.argsort(descending=True).tolist() if shares[row] >= shares.max() / 2]
+    for key, value in replayed.batch.items() if isinstance(replayed.batch, Mapping) else ():
+        if torch.is_tensor(value) and value.is_floating_point() and value.shape[:1] == (count,) and "mask" not in key:
+            sizes = torch.cat(
+                [x.batch[key].reshape(len(x.batch[key]), -1).abs().amax(1) for x in window if key in x.batch]
+            )
+            if value[rows[0]].abs().max() > _OUTLIER * sizes.median() > 0:
+                place = f"It is in the batch's {key!r} already, which is far larger than that of other rows."
+                return _Cause(position, rows, place, weights[position])
     usual = defaultdict[str, list[float]](list)
     for number, each in enumerate(window):
         for event in each.events:
             if len(event.sizes) == count_rows(each.batch):
-                sizes = enumerate(event.sizes.tolist())
-                usual[event.place] += [size for row, size in sizes if size and not (number == position and row in rows)]
+                found = enumerate(event.sizes.tolist())
+                usual[event.place] += [size for row, size in found if size and not (number == position and row in rows)]
     for event in by_row:
         if others := usual[event.place]:
             ratio = float(event.sizes[rows[0]] / torch.tensor(others).median())
@@ -100,42 +119,40 @@ def _in_words(trainer: LoopTrainer, batches: Sequence[Any], cause: _Cause) -> tu
     # A collator may put several rows in for each, as DPO's does, or all into one.
     is_mapped = indices and count_rows(batch) % len(indices) == 0
     names = [indices[row % len(indices)] for row in cause.rows] if indices and is_mapped else indices or cause.rows
-    names = list(dict.fromkeys(names))
+    labels = list(map(str, names)) if is_mapped or not indices else ["?"] * len(cause.rows)
+    names = list(dict.fromkeys(map(str, names)))
     rows = f"row{'s' * (len(names) > 1)} {listed(names)} of {'the dataset' if indices else 'that batch'}"
     process = f" on process {args.process_index}" if args.world_size > 1 else ""
     place = f"It is in micro-batch {cause.position + 1} of {len(batches)}{process}, {rows}. {cause.place}"
     starts = [text.start_of(compat.tokenizer(trainer), batch, row) for row in cause.rows[:_MOST_TEXTS]]
-    labels = names if is_mapped or not indices else ["?"] * len(starts)
     return place, [f"  row {name}: {start}" for name, start in zip(labels, starts, strict=False) if start]
 
 
-def _own_finding(
-    trainer: LoopTrainer, batches: Sequence[Any], symptom: Symptom, rng: RNGState | None
-) -> tuple[float, str, list[str]]:
-    """This process's, with a weight that is highest for the finding to tell."""
+def _own_finding(trainer: LoopTrainer, batches: Sequence[Any], symptom: Symptom, rng: RNGState | None) -> _Finding:
     if reason := why_not_replayed(trainer):
-        return -math.inf, f"Its cause is not known, as {reason}.", []
-    try:
-        window = replay(trainer, batches, rng)
-    except Exception as error:  # The run must outlive any failure here, a lack of memory above all.
-        return -sys.float_info.max, f"Its cause is not known, as a replay failed with {type(error).__name__}.", []
+        return _Finding((_Certainty.NOTHING_FOUND, 0), f"Its cause is not known, as {reason}.")
+    window = replay(trainer, batches, rng)
     cause = next(filter(None, map(_not_finite, range(len(window)), window)), None)
     if cause is None and symptom == "not finite":
         own = trainer._loop_overrides(*_OWN_PHASES)
         suspect = " or ".join(own) or ("the backward pass" if trainer.is_fsdp_enabled else "a hook or a random draw")
-        return -math.inf, f"A replay of the loss was finite, so look in {suspect}.", []
+        return _Finding((_Certainty.NOTHING_FOUND, 0), f"A replay of the loss was finite, so look in {suspect}.")
     cause = cause or _spike(window, symptom)
-    return cause.weight, *_in_words(trainer, batches, cause)
+    return _Finding((_Certainty.FOUND, cause.weight), *_in_words(trainer, batches, cause))
 
 
 def explain(trainer: LoopTrainer, batches: Sequence[Any], symptom: Symptom, headline: str, rng: RNGState | None) -> str:
     """Log the cause, and return it without the rows' text. Every process must call it."""
-    findings = trainer._loop_parts.ranks.gather(_own_finding(trainer, batches, symptom, rng))
-    _, place, starts = max(findings, key=lambda finding: finding[0])
+    try:
+        own = _own_finding(trainer, batches, symptom, rng)
+    except Exception as error:  # The run must outlive any failure here, a lack of memory above all.
+        place = f"Its cause is not known, as a replay failed with {type(error).__name__}."
+        own = _Finding((_Certainty.REPLAY_FAILED, 0), place)
+    _, place, starts = max(trainer._loop_parts.ranks.gather(own), key=lambda finding: finding.rank)
     if trainer.is_world_process_zero():
         lines = [f"{headline} {place}", *starts]
         if starts and _console_may_be_uploaded():
-            lines = [f"{lines[0]} {_written(Path(trainer.args.output_dir, _FILE), lines)}"]
+            lines = [f"{lines[0]} {_written(lines)}"]
         logger.warning(printable("\n".join(lines)))
     return place
 
@@ -145,11 +162,13 @@ def _console_may_be_uploaded() -> bool:
     return has_wandb_run or not sys.modules.keys().isdisjoint(_UPLOAD_THE_CONSOLE)
 
 
-def _written(path: Path, lines: Sequence[str]) -> str:
+def _written(lines: Sequence[str]) -> str:
+    """The file is not in the output folder, which some trackers upload too."""
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a", encoding="utf-8") as file:
+        with tempfile.NamedTemporaryFile(
+            "w", encoding="utf-8", prefix="bad-rows-", suffix=".log", delete=False
+        ) as file:
             print(printable("\n".join(lines)), file=file)
     except OSError:
         return "The rows' text is left out, as a tracker may upload this log."
-    return f"The rows' text is in {path}, as a tracker may upload this log."
+    return f"The rows' text is in {file.name}, as a tracker may upload this log."

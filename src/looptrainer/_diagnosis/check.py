@@ -15,9 +15,10 @@ from looptrainer._diagnosis.accumulation import check_accumulation
 from looptrainer._diagnosis.labels import Labels, Targets
 from looptrainer._diagnosis.learning import check_learning
 from looptrainer._diagnosis.pieces import Division, divide
+from looptrainer._diagnosis.reachable import parameters
 from looptrainer._diagnosis.report import CheckReport, NotChecked, Outcome
 from looptrainer._diagnosis.resuming import check_resuming
-from looptrainer._diagnosis.sample import Sample, require_rereadable
+from looptrainer._diagnosis.sample import Sample, held_iterator, require_rereadable
 from looptrainer._diagnosis.trials import Trials
 from looptrainer._diagnosis.unpadding import check_unpad
 from looptrainer._utils import disk
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
 
 _NAMES = "Accumulation", "Resuming", "What learns", "Labels", "unpad"
+_FAILS = "train() would fail too, unless that code needs an evaluation, of which a check makes none."
 
 
 def check(trainer: LoopTrainer) -> CheckReport:
@@ -81,6 +83,11 @@ class _Checks:
             )
         elif reason := compat.reason_for_trainer_loop(trainer):
             self._why_no_run = f"This trainer runs Trainer's own loop, because {reason}."
+        elif path := held_iterator(trainer):
+            self._why_no_run = f"{path} is an iterator, so what a step read here would be lost. Make it in init_state."
+        elif not any(each.requires_grad for each in parameters(trainer).values()):
+            self._why_no_run = "Nothing is trainable."
+            return Outcome(self._why_no_run, ["Every parameter is frozen. Call requires_grad_() on those to train."])
         else:
             if getattr(trainer.args, "save_only_model", False):
                 self._why_no_save = "With save_only_model, checkpoints can't be resumed exactly."
@@ -88,7 +95,7 @@ class _Checks:
                 self._run = self._first_steps()
             except Exception as error:  # The user's code may raise anything.
                 self._why_no_run = "Training fails."
-                return Outcome(self._why_no_run, [f"train() would fail too. Mend this first: {_described(error)}"])
+                return Outcome(self._why_no_run, [f"{_FAILS} Mend this first: {_described(error)}"])
             if self._run.after is None:
                 self._run, self._why_no_run = None, f"The run stopped before it had made {steps.STEPS} steps."
         return check_learning(self._require_run())

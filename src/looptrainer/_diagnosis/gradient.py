@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +20,7 @@ from looptrainer._diagnosis.report import NotChecked
 from looptrainer._diagnosis.sketches import aligned, sketch
 from looptrainer._unpad.messages import Messages
 from looptrainer._unpad.trials import relative_error, tolerance
+from looptrainer._utils.modules import without_dropout
 from looptrainer.run import Run, Step, Window
 
 if TYPE_CHECKING:
@@ -51,17 +53,6 @@ def rounding(trainer: LoopTrainer) -> float:
     return max(2 * tolerance(trainer, trainer.model), 2e-3)
 
 
-def _switch_dropout_off(trainer: LoopTrainer) -> None:
-    """Evaluation mode would also switch activation checkpointing off, and any term that is for training only."""
-    for _, thing in reachable(trainer):
-        if isinstance(thing, torch.nn.modules.dropout._DropoutNd):
-            thing.p = 0.0
-        elif isinstance(thing, (torch.nn.Module, PretrainedConfig)):
-            vars(thing).update(
-                {name: 0.0 for name, value in vars(thing).items() if "drop" in name and type(value) is float}
-            )
-
-
 def measure(
     runs: trials.Trials, batches: Sequence[Any], *, unpad: bool, seed: int = 0, targets: Targets | None = None
 ) -> Gradient:
@@ -82,7 +73,8 @@ def measure(
         if any(each is not None for each in unread):
             raise NotChecked("The windows are not the next batches of run.dataloader, so no others can be put in.")
         step = method(run, window)
-        _switch_dropout_off(runs.trainer)
+        things = (each for _, each in reachable(runs.trainer) if isinstance(each, (torch.nn.Module, PretrainedConfig)))
+        stack.enter_context(without_dropout(things))
         return step
 
     def keep_gradient(run: Run, step: Step) -> None:
@@ -97,7 +89,7 @@ def measure(
         found.unpad = getattr(loop.micro_batcher.unpadder, "messages", None)
         trials.stop()
 
-    with runs.trial() as trainer:
+    with runs.trial() as trainer, ExitStack() as stack:
         trainer.args.gradient_accumulation_steps = len(batches)
         trainer.loop_options = replace(trainer.loop_options, unpad=unpad)
         vars(trainer).update(apply_gradients=keep_gradient, neftune_noise_alpha=None)

@@ -22,6 +22,14 @@ _SHIFTED_TWICE = (
     "The labels are shifted twice, so each token is trained to predict the one after the next. The model shifts them "
     "itself: give it labels that line up with input_ids, and drop the shift in your data, collator or loss."
 )
+_NOT_SHIFTED = (
+    "Each token is trained to predict itself, so the model learns to copy its input. The labels must line up with "
+    "input_ids, and a loss of your own must compare logits[:, :-1] with labels[:, 1:]."
+)
+_OUT_OF_PLACE = (
+    "Most labels are not the token at their place in input_ids. Put the prompt and the answer into input_ids, and give "
+    "labels of the same length: -100 for the prompt, and then the answer."
+)
 
 
 class _Row(NamedTuple):
@@ -43,11 +51,14 @@ class Targets:
     """Tells from the logits' gradient which token each position is trained towards, whoever wrote the loss.
 
     Attributes:
-        ahead: For each call of the model, the shares of positions whose target is one token ahead, and two.
+        ahead: For each call of the model, the shares of positions whose target is their own token, the next one, and
+            the one after that.
+        tokens: All the targets.
     """
 
     def __init__(self) -> None:
-        self.ahead: list[tuple[float, float]] = []
+        self.ahead: list[list[float]] = []
+        self.tokens: set[int] = set()
         self._ids: Any = None
 
     def watch(self, trainer: LoopTrainer) -> None:
@@ -63,8 +74,9 @@ class Targets:
         def note(gradient: torch.Tensor) -> None:
             lowest, target = gradient[:, :-2].min(-1)
             if (trained := lowest < 0).any():
-                one, two = (target.eq(ids[:, n : ids.shape[1] - 2 + n].to(target))[trained] for n in (1, 2))
-                self.ahead.append((float(one.float().mean()), float(two.float().mean())))
+                matches = (target.eq(ids[:, n : ids.shape[1] - 2 + n].to(target))[trained] for n in range(3))
+                self.ahead.append([float(each.float().mean()) for each in matches])
+                self.tokens.update(target[trained].tolist())
 
         if logits.requires_grad and torch.is_tensor(ids) and logits.shape[:-1] == ids.shape:
             logits.register_hook(note)
@@ -98,6 +110,8 @@ class Labels:
             self._rows = [row._replace(ids=None, real=None) for row in self._rows]
         self._generates = (self._is_causal or self._is_seq2seq) and any(len(row.labels) > 1 for row in self._rows)
         self._pad = getattr(self._tokenizer or self._config, "pad_token_id", None)
+        own_methods = compat.foreign_method(trainer, "compute_loss", "loss_and_metrics", "compute_gradients")
+        self._has_own_loss = bool(own_methods or compat.has_loss_function(trainer))
 
     def example(self) -> str | None:
         row = next((each for each in self._rows if each.trained.any() and text.has_tokens(each.batch)), None)
@@ -113,7 +127,7 @@ class Labels:
     def check(self, targets: Targets) -> Outcome:
         if not self._rows:
             raise NotChecked("The batches have no classes or tokens under the name labels.")
-        problems = [self._without_label(), self._on_padding(), self._no_end_token(), self._shifted_twice(targets)]
+        problems = [self._without_label(), self._on_padding(targets), self._no_end_token(), self._misaligned(targets)]
         trained = sum(int(row.trained.sum()) for row in self._rows)
         summary = f"{len(self._rows)} rows have {trained:,} labels."
         if self._generates and self._tokenizer is None:
@@ -133,10 +147,13 @@ class Labels:
             "maximum length, check how the answers are found, or drop those rows."
         )
 
-    def _on_padding(self) -> str | None:
+    def _on_padding(self, targets: Targets) -> str | None:
+        # A loss may have the pad token as its ignore_index.
+        ignored = self._pad if self._has_own_loss and targets.tokens and self._pad not in targets.tokens else None
+
         def has_some(row: _Row) -> bool:
             if row.real is not None:
-                return bool((row.trained & ~row.real).any())
+                return bool({*row.labels[row.trained & ~row.real].tolist()} - {ignored})
             run = 2 if self._pad in self._end_tokens() else 1  # One such token is the row's end.
             return self._generates and self._pad is not None and row.labels[-run:].tolist() == [self._pad] * run
 
@@ -174,16 +191,19 @@ class Labels:
             return f"{problem} The rows end with it, but its label is -100. Give it a label."
         return None if self._tokenizer is None else f"{problem} Append eos_token to each text, and don't cut it off."
 
-    def _shifted_twice(self, targets: Targets) -> str | None:
-        if targets.ahead:
-            return _SHIFTED_TWICE if all(two > one + _CLEAR_MAJORITY for one, two in targets.ahead) else None
-        # No logits were seen. The batches can tell, unless a loss of the user's expects them to be shifted.
-        own_loss = compat.foreign_method(self._trainer, "compute_loss", "loss_and_metrics", "compute_gradients")
+    def _misaligned(self, targets: Targets) -> str | None:
+        if targets.ahead and all(two > one + _CLEAR_MAJORITY for _, one, two in targets.ahead):
+            return _SHIFTED_TWICE
+        if targets.ahead and all(own > one + _CLEAR_MAJORITY for own, one, _ in targets.ahead):
+            return _NOT_SHIFTED
+        # The batches can tell too, unless a loss of the user's expects them to be shifted.
         rows = [(row.labels[:-1], row.ids) for row in self._rows if row.ids is not None]
-        if own_loss or compat.has_loss_function(self._trainer) or not self._is_causal or not rows:
+        if self._has_own_loss or not self._is_causal or not rows:
             return None
         same, following = (
             torch.cat([labels.eq(ids[n : len(ids) - 1 + n])[labels != IGNORED] for labels, ids in rows]).float().mean()
             for n in (0, 1)
         )
-        return _SHIFTED_TWICE if following > same + _CLEAR_MAJORITY else None
+        if following > same + _CLEAR_MAJORITY and not targets.ahead:
+            return _SHIFTED_TWICE
+        return _OUT_OF_PLACE if max(same, following) < _CLEAR_MAJORITY else None

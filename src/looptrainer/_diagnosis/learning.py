@@ -36,15 +36,22 @@ def check_learning(run: Observed) -> Outcome:
             f"{listed(changed)} is frozen, but changed. Look for code that writes to every parameter, and skip those "
             "without requires_grad. Keep an average of the weights outside the model, and register_state() it."
         )
+    if run.moved and (idle := next((paths for paths in run.by_optimizer if paths.isdisjoint(run.moved)), None)):
+        problems.append(
+            f"The optimizer of {listed(sorted(idle))} changed nothing in {STEPS} steps. Unless it is meant to step "
+            "less often, call its step() in optimizer_step, and check its learning rate."
+        )
     if not problems and run.with_gradient and not run.has_nonzero_gradient:
         problems.append(
-            "Every gradient was zero. Check that the batches have labels, and that the loss depends on them."
+            "Every gradient was zero. Check that the batches have labels, and that the loss depends on them. "
+            "In RL, the rewards of a prompt's answers must differ."
         )
     elif not problems and not run.moved:
         problems.append(
             f"No weight changed in {STEPS} steps. Check the learning rate, and that optimizer_step steps the optimizer."
         )
     moved, frozen = len(run.moved & run.trainable), len(run.frozen)
-    return Outcome(
-        f"{moved} of {len(run.trainable)} trainable tensors moved in {STEPS} steps; {frozen} are frozen.", problems
-    )
+    summary = f"{moved} of {len(run.trainable)} trainable tensors moved in {STEPS} steps; {frozen} are frozen."
+    if meant and not problems:
+        summary += f" {listed(meant)} stayed still: in half precision or a long warm-up, small updates round to zero."
+    return Outcome(summary, problems)

@@ -6,6 +6,7 @@ Only the loss is replayed. A phase of the user's may move the weights, and could
 from __future__ import annotations
 
 import copy
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from looptrainer._diagnosis.recording import Event, recorded
 from looptrainer._loss.hooks import HookContext
 from looptrainer._loss.side_effects import side_effects_undone
 from looptrainer._unpad.architectures import updates_in_backward
-from looptrainer._utils.batches import count_rows
+from looptrainer._utils.batches import count_labels, count_rows
 from looptrainer._utils.models import uncompiled
 from looptrainer._utils.rng import RNGState
 
@@ -51,9 +52,13 @@ def _gradients_set_aside(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
             kept.append(None if parameter.grad is None else parameter.grad.cpu())
             parameter.grad = None
         yield
+    except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # They hold a failed pass's tensors, and memory may be short.
+        raise
     finally:
-        for parameter, gradient in zip(parameters, kept, strict=False):
+        for parameter in parameters[: len(kept)]:
             parameter.grad = None
+        for parameter, gradient in zip(parameters, kept, strict=False):
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
 
 
@@ -83,7 +88,23 @@ def replay(trainer: LoopTrainer, batches: Sequence[Any], rng: RNGState | None) -
             loss.backward(retain_graph=retain_graph)  # type: ignore[no-untyped-call,unused-ignore]
         return loss.detach()
 
-    found = []
+    def run(batch: Any) -> Replayed:
+        if not count_labels(batch, compat.drops_first_label(trainer)):
+            return Replayed(batch, 0.0, [], {})  # It adds nothing to a window, but on its own its mean is NaN.
+        with recorded(model, count_rows(batch)) as events:
+            inputs = compat.prepare_inputs_anew(trainer, copy.copy(batch))
+            with trainer.compute_loss_context_manager():
+                called = compat.model_for_probe(trainer, loop.run.model)
+                loss = trainer.compute_loss(called, inputs, **compat.count_keyword(None)).mean()
+            loss = backward(loss)
+        gradients = {name: each.grad for name, each in named.items() if each.grad is not None}
+        norms = {
+            name: float((x.coalesce().values() if x.is_sparse else x).float().norm()) for name, x in gradients.items()
+        }
+        for parameter in trained:
+            parameter.grad = None
+        return Replayed(batch, float(loss), events, norms)
+
     with ExitStack() as stack:
         stack.enter_context(side_effects_undone(trainer, loop.loss_hooks.loss_fn))
         stack.enter_context(_gradients_set_aside(trained))
@@ -93,22 +114,7 @@ def replay(trainer: LoopTrainer, batches: Sequence[Any], rng: RNGState | None) -
         stack.enter_context(loop.loss_hooks.applied(HookContext(has_backward, record=lambda *_: None)))
         stack.enter_context(torch.set_grad_enabled(has_backward))
         stack.callback(torch.clear_autocast_cache)
+        stack.callback(compat.reshard, model)
         if rng is not None:
             rng.restore()
-        for batch in batches:
-            with recorded(model, count_rows(batch)) as events:
-                inputs = compat.prepare_inputs_anew(trainer, copy.copy(batch))
-                with trainer.compute_loss_context_manager():
-                    called = compat.model_for_probe(trainer, loop.run.model)
-                    loss = trainer.compute_loss(called, inputs, **compat.count_keyword(None)).mean()
-                loss = backward(loss)
-            gradients = {name: each.grad for name, each in named.items() if each.grad is not None}
-            norms = {
-                name: float((x.coalesce().values() if x.is_sparse else x).float().norm())
-                for name, x in gradients.items()
-            }
-            found.append(Replayed(batch, float(loss), events, norms))
-            del gradients
-            for parameter in trained:
-                parameter.grad = None
-    return found
+        return list(map(run, batches))

@@ -91,6 +91,7 @@ def check_resuming(trainer: LoopTrainer, whole: Observed, resumed: Observed) -> 
         return Outcome(summary, [f"{listed(names)} was not restored as it was saved, which changes the update. {_FIX}"])
     problem = (
         "The update differs, though the trainer's attributes are restored. Look for a generator without a seed, data "
-        "that is not the same in each run, or state in another library's object. Seed it, or register_state() it."
+        "that is not the same in each run, gradients that are not zeroed, or state in another library's object. "
+        "Seed it, or register_state() it."
     )
     return Outcome(summary, [problem])

@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_utils import has_length
 
+from looptrainer import compat
 from looptrainer._data.loader_parts import loader_parts
 from looptrainer._diagnosis.reachable import reachable
 from looptrainer._diagnosis.report import NotChecked
@@ -41,6 +42,13 @@ def require_rereadable(trainer: LoopTrainer) -> None:
         for path, thing in reachable(trainer, with_data=True):
             if path.startswith("train_dataset") and isinstance(thing, Iterator):
                 raise NotChecked(f"{path} is an iterator, so the rows that are read here would be lost to train().")
+
+
+def held_iterator(trainer: LoopTrainer) -> str | None:
+    """The path of an iterator that a step may read from, such as a second stream of data. It can't be put back."""
+    libraries = {f"self.{name}" for name in compat.library_attributes(trainer)}
+    found = (path for path, thing in reachable(trainer) if isinstance(thing, Iterator) and not hasattr(thing, "write"))
+    return next((path for path in found if path.startswith("self.") and path not in libraries), None)
 
 
 class Sample:

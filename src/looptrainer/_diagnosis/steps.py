@@ -26,6 +26,11 @@ if TYPE_CHECKING:
 STEPS = 3
 SAVED_STEP = STEPS - 1
 State = dict[str, object]
+# torch may count an optimizer's steps for a warning, and a save writes the others into the model's config.
+_NO_STATE = (
+    "._step_count",
+    *(f"config.{x}" for x in ("architectures", "dtype", "torch_dtype", "transformers_version")),
+)
 
 
 @dataclass
@@ -36,6 +41,7 @@ class Observed:
         before: The trainer's state when each step began, by the number of steps made until then.
         after: Its state after the last step.
         frozen: The model's parameters that required no gradient in any step.
+        by_optimizer: For each optimizer, its parameters that had a gradient in the last step.
         skipped: For each step that made no update, the parameters whose gradients were not finite.
     """
 
@@ -46,6 +52,7 @@ class Observed:
     frozen: set[str] = field(default_factory=set)
     with_gradient: set[str] = field(default_factory=set)
     optimized: set[str] = field(default_factory=set)
+    by_optimizer: list[set[str]] = field(default_factory=list)
     moved: set[str] = field(default_factory=set)
     has_nonzero_gradient: bool = False
     skipped: list[list[str]] = field(default_factory=list)
@@ -74,8 +81,7 @@ def _value(thing: Any) -> object:
 
 def _state(trainer: LoopTrainer) -> State:
     values = ((path, _value(thing)) for path, thing in reachable(trainer))
-    # torch may count an optimizer's steps for a warning, and doesn't save that count.
-    return {path: value for path, value in values if value is not None and not path.endswith("._step_count")}
+    return {path: value for path, value in values if value is not None and not path.endswith(_NO_STATE)}
 
 
 class _Observer:
@@ -106,12 +112,16 @@ class _Observer:
         observed.trainable |= {path for path, each in found.items() if each.requires_grad}
         observed.frozen -= observed.trainable
         observed.optimized |= {path for path, each in found.items() if id(each) in optimized}
+        names = {id(each): path for path, each in found.items() if path in gradients}
+        groups = ({names[id(x)] for x in parameters_of(each) if id(x) in names} for each in optimizers)
+        observed.by_optimizer = list(filter(None, groups)) or observed.by_optimizer
         observed.with_gradient |= gradients.keys()
         observed.has_nonzero_gradient |= any(sketch(each).any() for each in gradients.values())
         bad = list(not_finite(gradients))
         del gradients  # The update frees them.
         method(run, step)
-        observed.skipped += [bad] * (not step.updated)
+        if not step.updated:
+            observed.skipped.append(bad)
 
     def log_evaluate_save(self, method: Callable[..., None], run: Run) -> None:
         trainer, first = self._trainer, self._first_checksums

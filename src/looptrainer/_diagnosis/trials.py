@@ -55,6 +55,7 @@ class Trials:
 
     def __init__(self, trainer: LoopTrainer, folder: Path) -> None:
         self.trainer, self.output = trainer, folder / "output"
+        self.output.mkdir()
         self._backup = Backup(trainer, folder)
         self.save_at: int | None = None  # The one step that the trial in progress saves.
 
@@ -88,7 +89,7 @@ class Trials:
         vars(trainer)["model_init"] = None  # A second model would take memory.
         trainer._memory_tracker.skip_memory_metrics = True
         handler.callbacks = list(filter(_may_shape_training, handler.callbacks))
-        vars(trainer).update(log=lambda *args, **kwargs: None, finalize=stop)
+        vars(trainer).update(log=self._only_into_history, finalize=stop)
         vars(handler)["on_save"] = lambda args, state, control, **kwargs: replace(control, should_save=False)
         wrap(trainer, "log_evaluate_save", self._only_own_save)
         if scales_loss(trainer):
@@ -96,9 +97,14 @@ class Trials:
             scaler.load_state_dict(scaler.state_dict() | {"scale": min(scaler.get_scale(), _LOSS_SCALE)})
         self.save_at = None
 
+    def _only_into_history(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        """A callback may read the history. The trainer's own `log` may write to a tracker."""
+        state = self.trainer.state
+        state.log_history.append({**logs, "epoch": state.epoch, "step": state.global_step})
+
     def _only_own_save(self, log_evaluate_save: Callable[..., None], run: Any) -> None:
         control = self.trainer.control
-        control.should_log = control.should_evaluate = False
+        control.should_evaluate = False
         control.should_save = (
             self.trainer._loop_parts.triggers.pending and self.trainer.state.global_step == self.save_at
         )

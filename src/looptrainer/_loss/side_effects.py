@@ -95,6 +95,8 @@ class Snapshot:
             self._undo.append(partial(thing.set_state, thing.get_state()))
         elif type(thing) is random.Random:
             self._undo.append(partial(thing.setstate, thing.getstate()))
+        elif isinstance(thing, np.random.RandomState):
+            self._undo.append(partial(thing.set_state, thing.get_state()))
         elif isinstance(thing, np.random.Generator):
             self._undo.append(partial(setattr, thing.bit_generator, "state", thing.bit_generator.state))
         if isinstance(thing, CellType):
@@ -109,7 +111,7 @@ class Snapshot:
     def _copy_class(self, cls: type) -> Iterable[Any]:
         attributes = {key: value for key, value in vars(cls).items() if _is_state(key)}
         for key, value in attributes.items():
-            if type(value) in (int, float):
+            if type(value) in (bool, int, float, str, type(None)):
                 self._undo.append(partial(setattr, cls, key, value))
         return attributes.values()
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Literal, get_args
 
 from looptrainer._utils.logging import logger
+from looptrainer._utils.optimizers import bare_optimizer
 
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
@@ -57,12 +58,13 @@ class TimeShares:
 def _advice(trainer: LoopTrainer, shares: dict[Activity, float], padding: float) -> str:
     options, args = trainer.loop_options, trainer.args
     can_defer = not (options.background_save or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
-    is_fused = "fused" in str(args.optim).lower()
+    can_fuse = args.optim == "adamw_torch" and type(bare_optimizer(trainer.optimizer)).__name__ == "AdamW"
     remedies = {
         "raise dataloader_num_workers": shares["waiting for data"],
-        "raise gradient_accumulation_steps" if is_fused else 'set optim="adamw_torch_fused"': shares["optimizer"],
+        'set optim="adamw_torch_fused"' if can_fuse else "raise gradient_accumulation_steps": shares["optimizer"],
         "evaluate less often, or set LoopOptions(max_eval_batches=...)": shares["evaluation"],
         "set LoopOptions(background_save=True)" if can_defer else "save less often": shares["saving"],
+        "look for a slow callback, or log less often": shares["other"],
         "set LoopOptions(unpad=True)": 0 if options.unpad else padding * shares["forward and backward"],
     }
     large = [

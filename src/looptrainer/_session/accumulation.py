@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -18,7 +18,7 @@ from looptrainer._session.calls import Call
 from looptrainer._session.losses import LogprobLoss
 from looptrainer._session.pending import Pending
 from looptrainer._unpad.architectures import updates_in_backward
-from looptrainer._utils.modules import evaluating
+from looptrainer._utils.modules import evaluating, without_dropout
 from looptrainer._utils.optimizers import needs_closure, parameters_of, scales_loss
 from looptrainer._utils.rng import fork_rng
 from looptrainer._utils.tensors import not_finite
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 
 Result = tuple[float, dict[str, float]]
+Fatal = Callable[[], AbstractContextManager[None]]  # An error inside such a context ends the session.
 
 
 def _unknown_loss(model: torch.nn.Module, inputs: Any) -> NoReturn:
@@ -115,13 +116,19 @@ class Accumulator:
             loss = self._trainer.window_loss(run, window)
         return loss.item(), recorded.flush(self.loop.ranks)
 
-    def begin_step(self, distrust: Callable[[], Any]) -> None:
+    def begin_step(self, fatal: Fatal) -> None:
         """Before a call's passes. `on_step_begin` is fired once for an update, also if its first call fails."""
         if not (self.pending.batches or self._step_has_begun):
-            with distrust():
+            with fatal():
                 compat.fire(self._trainer, "on_step_begin")
             self._step_has_begun = True
         lifecycle.follow_changes(self.loop)
+
+    def keep_together(self, rows: bool | int) -> None:
+        """Until the update, a lack of memory can't have a group of so many rows cut, or any batch if it is `True`."""
+        if splitter := self.loop.micro_batcher.oom_splitter:
+            earlier = splitter.group_size if self.pending.batches else 1
+            splitter.group_size = math.lcm(earlier, 0 if rows is True else rows or 1)
 
     def score(self, window: Window, loss: LogprobLoss) -> None:
         """Show `loss` the log-probabilities that `backpropagate` will compute, with the same dropout."""
@@ -141,15 +148,20 @@ class Accumulator:
         """FSDP keeps gradients in buffers of its own, and a parameter's hook may update it in the backward pass."""
         return not (self._trainer.is_fsdp_enabled or updates_in_backward(self._trainer.model))
 
-    def backpropagate(self, call: Call, loss_fn: LossFunction | None, distrust: Callable[[], Any]) -> Result:
-        """Add the call's gradient to the pending one. An error changes nothing, unless it was inside `distrust()`."""
+    def backpropagate(self, call: Call, loss_fn: LossFunction | None, fatal: Fatal) -> Result:
+        """Add the call's gradient to the pending one. An error changes nothing, unless it was inside `fatal()`."""
         trainer, loop, pending, metrics = self._trainer, self.loop, self.pending, self._trainer._loop_state.metrics
-        loop.nonfinite.back_up_buffers()
+        loop.nonfinite.begin_passes(has_begun=bool(pending.batches))
         can_undo = self.can_undo
-        with self._undone_on_error() if can_undo else distrust():
+        with self._undone_on_error() if can_undo else fatal():
             # After an error in one process's pass, the others are still waiting in theirs.
-            with distrust() if can_undo and loop.ranks.count > 1 else nullcontext():
-                with metrics.redirected() as recorded, self._loss_replaced(loss_fn), self._one_pass(call.window):
+            with fatal() if can_undo and loop.ranks.count > 1 else nullcontext():
+                with (
+                    torch.enable_grad(),
+                    metrics.redirected() as recorded,
+                    self._loss_replaced(loss_fn),
+                    self._one_pass(call.window),
+                ):
                     loop.loss.weights.scale = scale = pending.scale_for(call.sizes)
                     loss = trainer.compute_gradients(loop.run, call.window)
                     terms, draws = loop.stats.pop_terms(loss), loop.replay.draws()
@@ -158,7 +170,9 @@ class Accumulator:
             self._require_finite_gradient()
         pending.draws += draws
         pending.losses += terms
-        pending.add_weight(call.sizes, scale, possible_bases(loop.loss.last, call.sizes), counts_of(loop.loss.last))
+        is_declared = isinstance(loss_fn, LogprobLoss)
+        bases = [loss_fn.objective.reduction] if is_declared else possible_bases(loop.loss.last, call.sizes)  # type: ignore[union-attr]
+        pending.add_weight(call.sizes, scale, bases, counts_of(loop.loss.last))
         metrics.training.merge(recorded)
         return value, recorded.flush(loop.ranks)
 
@@ -243,7 +257,7 @@ class Accumulator:
         """The step has begun in `backpropagate`, so this makes its record without firing `on_step_begin` again."""
         trainer, loop, pending = self._trainer, self.loop, self.pending
         lifecycle.follow_changes(loop)
-        loop.nonfinite.back_up_buffers()
+        loop.nonfinite.begin_passes(has_begun=True)
         loop.replay.begin_step(earlier=pending.draws)
         loop.loss.begin_step(window)
         loop.loss_scale.begin_step(has_scaled=True)
@@ -269,7 +283,11 @@ class Accumulator:
             yield
             return
         self.loop.loss_hooks.loss_fn = loss_fn
+        is_exact = isinstance(loss_fn, LogprobLoss) and not loss_fn.objective.allows_dropout
+        modules = list(self._trainer.model.modules()) if is_exact else []
+        configs = [each.config for each in modules if hasattr(vars(each).get("config"), "__dict__")]
         try:
-            yield
+            with without_dropout([*modules, *configs]):
+                yield
         finally:
             self.loop.loss_hooks.loss_fn = None

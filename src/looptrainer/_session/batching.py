@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -78,7 +79,7 @@ def _needs_padding(collator: Any, rows: Sequence[Any]) -> bool:
 
 def padded(trainer: LoopTrainer, rows: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Each column that holds lists is padded on the right."""
-    fills = {"input_ids": padding_token(core_model(trainer)) or 0, "labels": IGNORED}
+    fills = {"input_ids": padding_token(core_model(trainer)) or 0, "labels": IGNORED, "shift_labels": IGNORED}
     masks = [torch.ones(len(row["input_ids"]), dtype=torch.long) for row in rows]
     batch: dict[str, Any] = {"attention_mask": pad_sequence(masks, batch_first=True)}
     for key in rows[0]:
@@ -89,7 +90,31 @@ def padded(trainer: LoopTrainer, rows: Sequence[Mapping[str, Any]]) -> dict[str,
             if any(each.is_floating_point() for each in values):
                 values = [each if each.is_floating_point() else each.float() for each in values]
             batch[key] = pad_sequence(values, True, fills.get(key, 0)) if values[0].ndim else torch.stack(values)
-    return batch
+    return {"labels" if key in ("label", "label_ids") else key: value for key, value in batch.items()}
+
+
+def with_labels(batch: Any) -> Any:
+    """A causal LM's batch without labels gets one for each of its tokens."""
+    if not isinstance(batch, dict) or not torch.is_tensor(batch.get("input_ids")) or any("label" in x for x in batch):
+        return batch
+    ids, mask = batch["input_ids"], batch.get("attention_mask")
+    if not torch.is_tensor(mask) or mask.shape != ids.shape:
+        return {**batch, "labels": ids}
+    # A row's first token is predicted by nothing, also if padding comes before it.
+    return {**batch, "labels": ids.masked_fill(mask.eq(0) | mask.cumsum(1).eq(1), IGNORED)}
+
+
+def with_positions(trainer: LoopTrainer, batch: Any) -> Any:
+    """A model with learned positions, such as GPT-2, would count the padding on a row's left."""
+    model = core_model(trainer)
+    mask = batch.get("attention_mask") if isinstance(batch, dict) and "position_ids" not in batch else None
+    length = getattr(getattr(model, "config", None), "max_position_embeddings", None)
+    if not torch.is_tensor(mask) or mask.ndim != 2 or "position_ids" not in inspect.signature(model.forward).parameters:
+        return batch
+    tables = (x for x in model.modules() if isinstance(x, torch.nn.Embedding) and x is not model.get_input_embeddings())
+    if not any(each.num_embeddings == length for each in tables) or mask[:, 0].all():
+        return batch
+    return {**batch, "position_ids": (mask.long().cumsum(1) - 1).clamp(min=0)}
 
 
 def on_device(batch: Any, device: torch.device) -> Any:

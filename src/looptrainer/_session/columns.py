@@ -47,7 +47,9 @@ def _has_rows(value: Any) -> bool:
 
 def _checked(number: int, row: Any, vocabulary: int) -> dict[str, Any]:
     if not isinstance(row, Mapping) or "input_ids" not in row:
-        raise ValueError(f"Row {number} must be a dict with input_ids, not {row!r:.60}. For a Sample, use its row().")
+        raise ValueError(
+            f"Row {number} must be a dict with input_ids, not {row!r:.60}. Tokenize texts; for a Sample, use its row()."
+        )
     try:
         ids, labels = (torch.as_tensor(row.get(key, row["input_ids"])).cpu() for key in ("input_ids", "labels"))
     except (TypeError, ValueError) as error:
@@ -56,19 +58,31 @@ def _checked(number: int, row: Any, vocabulary: int) -> dict[str, Any]:
         raise ValueError(f"Row {number} needs a list of input_ids, and as many labels: -100, or the token itself.")
     if outside := [x for x in (*ids.tolist(), *labels[labels != IGNORED].tolist()) if not 0 <= x < vocabulary]:
         raise ValueError(f"Row {number} has the token {outside[0]}, but the model's are 0 to {vocabulary - 1}.")
+    trained = labels[:-1].ne(IGNORED)
+    if trained.sum() > 2 and labels[:-1].eq(ids[1:])[trained].all() and labels[:-1].ne(ids[:-1])[trained].any():
+        raise ValueError(f"The labels of row {number} are shifted already. Give each token itself as its label.")
     if "labels" not in row and "attention_mask" in row:
         labels = labels.masked_fill(torch.as_tensor(row["attention_mask"]).cpu() == 0, IGNORED)
     return {**row, "input_ids": ids.long(), "labels": labels.long()}
 
 
-def _per_label(number: int, row: Mapping[str, Any], name: str, default: float | None) -> torch.Tensor:
+def _per_label(number: int, row: Mapping[str, Any], name: str, default: float | None, sums_rows: bool) -> torch.Tensor:
     counted = predicted(row["labels"])
     if row.get(name) is None and default is None:
-        known = [key for key in row if key not in _TEXT]
+        known = [key for key in row if key not in (*_TEXT, name)]
         raise ValueError(f"This loss needs the column {name!r}, and row {number} has none.{nearest(name, known)}")
     values = torch.as_tensor(default if row.get(name) is None else row[name]).detach().cpu().float()
     if values.shape == counted.shape:
         values = values[counted]
+    elif values.numel() == 1 and name.endswith("logprobs") and counted.sum() > 1:
+        if not sums_rows:
+            raise ValueError(
+                f"The {name} of row {number} is one number, but this loss needs one for each of its "
+                f"{int(counted.sum())} labelled tokens. Take them from forward(rows).logprobs."
+            )
+        values = values.reshape(()) / counted.sum()  # It is the row's sum, which is how TRL stores it.
+    elif values.numel() == 1:
+        values = values.reshape(())
     elif values.shape not in ((), (int(counted.sum()),)):
         raise ValueError(
             f"The {name} of row {number} has the shape {tuple(values.shape)}. Give one number, one for each of its "
@@ -80,16 +94,24 @@ def _per_label(number: int, row: Mapping[str, Any], name: str, default: float | 
 
 
 def micro_batches(
-    trainer: LoopTrainer, rows: Sequence[Any], size: int, columns: Mapping[str, float | None], needs_labels: bool
+    trainer: LoopTrainer,
+    rows: Sequence[Any],
+    size: int,
+    columns: Mapping[str, float | None],
+    needs_labels: bool,
+    sums_rows: bool,
 ) -> list[Any]:
-    """`columns` has each column's default, or `None` if a row must have it."""
+    """`columns` has each column's default, or `None` if a row must have it. DPO `sums_rows`."""
     embedding = trainer.model.get_input_embeddings()
     vocabulary = getattr(embedding, "num_embeddings", None) or trainer.model.config.get_text_config().vocab_size
     rows = [_checked(number, row, vocabulary) for number, row in enumerate(rows)]
     counts = [int(predicted(row["labels"]).sum()) for row in rows]
     if needs_labels and 0 in counts:
         raise ValueError(f"Row {counts.index(0)} has no label, and this loss compares rows. Leave it out.")
-    values = {name: [_per_label(*each, name, default) for each in enumerate(rows)] for name, default in columns.items()}
+    values = {
+        name: [_per_label(*each, name, default, sums_rows) for each in enumerate(rows)]
+        for name, default in columns.items()
+    }
     batches = []
     for start in range(0, len(rows), size):
         part = slice(start, start + size)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import tempfile
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -36,21 +35,26 @@ def _on_cpu(model: torch.nn.Module) -> Any:
 def export(trainer: LoopTrainer, folder: Path, checkpoint: Path | None) -> None:
     """Write the model, or `checkpoint`'s weights, to `folder`. The folder appears complete or not at all."""
     model = uncompiled(trainer.model)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise FileExistsError(f"{folder} exists and is not an empty folder. Export to a new one.")
     if not all(parameter.is_floating_point() or parameter.is_complex() for parameter in model.parameters()):
         raise ValueError("A quantised model can't be merged. Save its adapter with session.model.save_pretrained().")
     ranks, is_first = Collectives(trainer.accelerator), trainer.args.process_index == 0
-    ranks.any(False)  # All processes must have looked at the folder before the first writes to it.
-    whole = _gathered(trainer) if trainer.is_fsdp_enabled else None
-    ranks.run_and_gather(lambda: _write(trainer, whole or _on_cpu(model), folder, checkpoint) if is_first else None)
+    ranks.run_everywhere(lambda: _require_empty(folder))
+    state = compat.whole_state(trainer) if trainer.is_fsdp_enabled else None
+
+    def write() -> None:
+        if is_first:
+            _write(trainer, _on_cpu(model) if state is None else _rebuilt(trainer, state), folder, checkpoint)
+
+    ranks.run_everywhere(write)
 
 
-def _gathered(trainer: LoopTrainer) -> Any:
-    """On the first process, a new model with the whole weights. FSDP's own modules can't be copied."""
-    state = compat.whole_state(trainer)
-    if trainer.args.process_index:
-        return None
+def _require_empty(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise FileExistsError(f"{folder} exists and is not an empty folder. Export to a new one.")
+
+
+def _rebuilt(trainer: LoopTrainer, state: dict[str, torch.Tensor]) -> Any:
+    """A new model with the whole weights, each in its own dtype. FSDP's own modules can't be copied."""
     inner = getattr(uncompiled(trainer.model), "_fsdp_wrapped_module", uncompiled(trainer.model))
     core = inner.get_base_model() if saves_adapter(inner) else inner
     kind = next(cls for cls in type(core).__mro__ if not cls.__module__.startswith("torch."))
@@ -59,7 +63,8 @@ def _gathered(trainer: LoopTrainer) -> Any:
     if saves_adapter(inner):
         name = compat.active_adapter(inner)
         model = import_module("peft").get_peft_model(model, copy.deepcopy(inner.peft_config[name]), adapter_name=name)
-    model.to(next(iter(state.values())).dtype).load_state_dict({name: state[name] for name in model.state_dict()})
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        tensor.data = state[name].cpu()
     return model
 
 
@@ -68,9 +73,7 @@ def _write(trainer: LoopTrainer, model: Any, folder: Path, checkpoint: Path | No
         weights.loader(model, checkpoint)()
     if saves_adapter(model):
         model = merged(model)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
-        staged = Path(scratch, "model")
+    with disk.staged_folder(folder) as staged:
         staged.mkdir()
         if isinstance(model, PreTrainedModel):
             model.save_pretrained(staged, safe_serialization=True)
@@ -79,9 +82,3 @@ def _write(trainer: LoopTrainer, model: Any, folder: Path, checkpoint: Path | No
             save_file(tensors, staged / "model.safetensors", metadata={"format": "pt"})
         if (processor := compat.processor(trainer)) is not None:
             processor.save_pretrained(staged)
-        disk.sync_tree(staged)
-        if folder.exists():
-            folder.rmdir()
-        if not disk.try_rename(staged, folder):
-            disk.move_into(staged, folder)
-    disk.sync(folder.parent)

@@ -68,7 +68,7 @@ class Scorer:
                 self.head = LossProbe(trainer).head()
 
     def __call__(self, model: Any, batch: Mapping[str, Any]) -> torch.Tensor:
-        """One after the other, row by row."""
+        """Return the labelled tokens' log-probabilities as one tensor, in the order of their rows."""
         rows, columns, targets = labelled(batch["labels"])
         project, head, found = self._layer.forward, self.head, []
 

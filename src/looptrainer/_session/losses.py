@@ -39,9 +39,11 @@ class Objective:
         columns: Those that it reads from the rows, each with its default or `None`.
         reduction: What it is a mean over.
         together: The rows that must be in one micro-batch.
+        allows_dropout: False if it compares with log-probabilities that were computed without dropout.
     """
 
     together: ClassVar[int] = 1
+    allows_dropout: ClassVar[bool] = True
     reduction = "labels"
 
     @property
@@ -67,6 +69,7 @@ class ImportanceSampling(Objective):
     """`beta` weights the KL divergence from the reference, by the estimator that GRPO uses."""
 
     beta: float = 0.0
+    allows_dropout = False
 
     @property
     def columns(self) -> dict[str, float | None]:
@@ -101,6 +104,7 @@ class Dpo(Objective):
 
     beta: float = 0.1
     together = 2
+    allows_dropout = False
     reduction = "rows"
 
     @property

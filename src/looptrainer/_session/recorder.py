@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from looptrainer import compat
 from looptrainer._loss.trace import untraced
@@ -27,6 +28,11 @@ def _is_text(batch: Any) -> bool:
     return torch.is_tensor(ids) and torch.is_tensor(labels) and ids.ndim == 2 and ids.shape == labels.shape
 
 
+def _of_logits(logits: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    parts = (each.tensor_split(chunk_count(rows, logits.shape[2])) for each in (rows, columns, targets))
+    return torch.cat([of_targets(logits[row, column], target) for row, column, target in zip(*parts, strict=True)])
+
+
 class Recorder:
     """For one call. A model's inputs are recognised by the identity of their `input_ids`.
 
@@ -40,8 +46,19 @@ class Recorder:
         self._batches = batches if self.applies else ()
         labels = on_host([batch["labels"] for batch in self._batches])
         self._counts = [predicted(each).sum(1).tolist() for each in labels]
+        self._originals = WeakIdKeyDictionary()  # type: ignore[no-untyped-call,unused-ignore]
+
+    def following_copies(self) -> AbstractContextManager[None]:
+        """Inside the block, a copy that Trainer makes of an input stands for that input."""
+
+        def note(copy: Any, original: Any) -> None:
+            if torch.is_tensor(copy) and torch.is_tensor(original):
+                self._originals[copy] = self._originals.get(original, original)
+
+        return compat.input_copies_noted(self._trainer, note)
 
     def _places(self, ids: Any) -> list[Place] | None:
+        ids = self._originals.get(ids, ids)
         for number, batch in enumerate(self._batches):
             own = batch["input_ids"]
             if ids is own:
@@ -55,7 +72,7 @@ class Recorder:
         return [(numbers[id(self._window[row.batch])], row.index) for row in rows] if is_known else None
 
     def note(self, ids: torch.Tensor, logprobs: torch.Tensor) -> None:
-        """`logprobs` are those of all the rows of `ids`, one after the other."""
+        """Keep `logprobs`, which are those of all the rows of `ids`, one row after the other."""
         if places := self._places(ids):
             counts = [self._counts[number][row] for number, row in places]
             if sum(counts) == len(logprobs):
@@ -75,7 +92,7 @@ class Recorder:
             is_policy = torch.is_grad_enabled() == trains and compat.adapters_in_use(model) == adapters
             if is_policy and torch.is_tensor(ids) and isinstance(outputs, Mapping):
                 with untraced(), torch.no_grad():
-                    self._note_outputs(ids, kwargs.get("labels"), outputs)
+                    self._note_outputs(self._originals.get(ids, ids), kwargs.get("labels"), outputs)
 
         with model.register_forward_hook(observe, with_kwargs=True):
             yield
@@ -90,15 +107,12 @@ class Recorder:
             scores, logits = compat.fused_logprobs(outputs), outputs.get("logits")
             if labels is None or labels.shape != ids.shape or (scores is None and getattr(logits, "ndim", 0) != 3):
                 return
-            values = logits if scores is None else scores
-            soft_prompt = values.shape[1] - ids.shape[1] + (scores is not None)
-            rows, columns, targets = (on_device(each, values.device) for each in labelled(labels))
-            if soft_prompt >= 0 and len(rows) and scores is not None:
-                self.note(ids, scores[rows, columns + soft_prompt])
-            elif soft_prompt >= 0 and len(rows):
-                parts = (each.tensor_split(chunk_count(rows, logits.shape[2])) for each in (rows, columns, targets))
-                chunks = [of_targets(logits[r, c + soft_prompt], t) for r, c, t in zip(*parts, strict=True)]
-                self.note(ids, torch.cat(chunks))
+            # PEFT's soft prompts put positions before the row's. Fused scores have none for the last token.
+            positions = logits.shape[1] if scores is None else scores.shape[1] + 1
+            if positions >= ids.shape[1] and (picked := labelled(labels))[0].numel():
+                rows, columns, targets = (on_device(x, (logits if scores is None else scores).device) for x in picked)
+                columns = columns + positions - ids.shape[1]
+                self.note(ids, _of_logits(logits, rows, columns, targets) if scores is None else scores[rows, columns])
 
     def by_row(self) -> list[torch.Tensor] | None:
         """In main memory, or `None` if the loss has not called the model on some of the rows."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -22,20 +22,33 @@ if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
 
 _OWN_LOSS = "compute_loss", "loss_and_metrics", "extra_losses", "training_step", "compute_gradients"
+_ADVANTAGES_IGNORED = (
+    'The rows have advantages, which the trainer\'s own loss ignores. To use them, give "ppo" or "importance_sampling".'
+)
 
 
 @dataclass
 class Request:
-    """`loss_fn` is `None` for the trainer's own loss. `rows` is the number that were given, if they were a list."""
+    """One call, ready to be run.
+
+    Attributes:
+        loss_fn: `None` for the trainer's own loss.
+        rows: The number that were given, if they were a list.
+        together: The rows that must stay in one micro-batch, or `True` for all that are in one.
+    """
 
     call: Call
     loss_fn: LossFunction | None
     recorder: Recorder
     rows: int | None
+    together: bool | int
 
-    def recording(self, trains: bool) -> AbstractContextManager[None]:
+    @contextmanager
+    def recording(self, trains: bool) -> Iterator[None]:
         """Around the pass. The session's own losses report by themselves."""
-        return nullcontext() if isinstance(self.loss_fn, losses.LogprobLoss) else self.recorder.watching(trains)
+        is_ours = isinstance(self.loss_fn, losses.LogprobLoss)
+        with self.recorder.following_copies(), nullcontext() if is_ours else self.recorder.watching(trains):
+            yield
 
     def logprobs(self) -> list[Any] | None:
         """A collator may have packed the rows, or made several of each."""
@@ -74,7 +87,7 @@ class Requests:
             raise TypeError(
                 f"{', '.join(settings)} is no argument here. Only a loss that is given by name has settings."
             )
-        request = self._of_function(rows, loss_fn, together, size)
+        request = self._of_function(rows, loss_fn, together, size, trains)
         if not trains and loss_fn is None and self._is_cross_entropy(request):
             return replace(
                 request, loss_fn=losses.LogprobLoss(losses.CrossEntropy(), self._scorer, request.recorder.note)
@@ -92,25 +105,31 @@ class Requests:
         is_known = has_head and trainer.model.get_output_embeddings() is not None and self._scorer.head is not None
         return not Collectives(trainer.accelerator).any(not (is_known and is_text and request.recorder.applies))
 
-    def _of_function(self, rows: Any, loss_fn: Any, together: bool | int | None, size: int) -> Request:
+    def _of_function(self, rows: Any, loss_fn: Any, together: bool | int | None, size: int, trains: bool) -> Request:
         trainer, given = self._trainer, list[Any]()
+        has_own_loss = bool(
+            loss_fn is not None or compat.foreign_method(trainer, *_OWN_LOSS) or compat.has_loss_function(trainer)
+        )
         if together is None:  # Whoever has collated a batch for their own loss may have arranged its rows.
-            has_own_loss = (
-                loss_fn is not None
-                or bool(compat.foreign_method(trainer, *_OWN_LOSS))
-                or compat.has_loss_function(trainer)
-            )
             together = has_own_loss and batching.is_batch(rows)
 
         def batches() -> list[Any]:
             if batching.is_batch(rows):
-                return batching.split(rows, size, together)
-            given.extend(batching.listed(rows))
-            rows_in_batch = batching.batch_size(size, together, len(given))
-            return batching.collated(trainer, given, rows_in_batch, all_columns=loss_fn is not None)
+                found = batching.split(rows, size, together)
+            else:
+                given.extend(batching.listed(rows))
+                rows_in_batch = batching.batch_size(size, together, len(given))
+                found = batching.collated(trainer, given, rows_in_batch, all_columns=loss_fn is not None)
+            if has_own_loss or not compat.predicts_next_token(trainer):
+                return found
+            if trains and any(isinstance(each, Mapping) and "advantages" in each for each in (rows, *given[:1])):
+                trainer._loop_parts.log_once.warn(_ADVANTAGES_IGNORED)
+            found = list(map(batching.with_labels, found))
+            return found if trains else [batching.with_positions(trainer, each) for each in found]
 
         call = make_call(trainer, batches, counts_labels=loss_fn is None)
-        return Request(call, loss_fn, Recorder(trainer, call.batches, call.window.batches), len(given) or None)
+        recorder = Recorder(trainer, call.batches, call.window.batches)
+        return Request(call, loss_fn, recorder, len(given) or None, together)
 
     def of_objective(self, rows: Any, objective: losses.Objective, size: int) -> Request:
         trainer, scorer = self._trainer, self._scorer
@@ -124,9 +143,9 @@ class Requests:
         def batches() -> list[Any]:
             given = columns.rows_of(rows)
             rows_in_batch = batching.batch_size(size, objective.together, len(given))
-            wanted = {} if is_linearised else objective.columns
-            return columns.micro_batches(trainer, given, rows_in_batch, wanted, is_linearised or objective.together > 1)
+            wanted, sums_rows = {} if is_linearised else objective.columns, objective.together > 1
+            return columns.micro_batches(trainer, given, rows_in_batch, wanted, is_linearised or sums_rows, sums_rows)
 
         call = make_call(trainer, batches, counts_labels=False)
         recorder = Recorder(trainer, call.batches, call.window.batches)
-        return Request(call, losses.LogprobLoss(objective, scorer, recorder.note), recorder, None)
+        return Request(call, losses.LogprobLoss(objective, scorer, recorder.note), recorder, None, objective.together)

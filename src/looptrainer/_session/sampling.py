@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -132,8 +133,8 @@ def _tokens_of(number: int, prompt: Any, tokenizer: Any, vocabulary: int) -> lis
         isinstance(tokens, (list, tuple)) and tokens and all(type(x) is int and 0 <= x < vocabulary for x in tokens)
     ):
         raise ValueError(
-            f"Prompt {number} must be a text, a list of chat messages or a list of the model's token ids, and not be "
-            f"empty. It is {prompt!r:.60}. Put even one prompt into a list."
+            f"Prompt {number} must be a text, a list of chat messages or a list of the model's token ids, which are "
+            f"below {vocabulary}, and not be empty. It is {prompt!r:.60}. Put even one prompt into a list."
         )
     return list(tokens)
 
@@ -183,17 +184,24 @@ class Sampler:
         draws = torch.rand(sum(counts), settings.max_tokens, generator=torch.Generator().manual_seed(seeds[0]))
         draws = draws[sum(counts[: self._trainer.args.process_index]) :]
         wanted = [each for each in tokens for _ in range(settings.num_samples)]
-        order, found = sorted(range(len(wanted)), key=lambda number: -len(wanted[number])), dict[int, Sample]()
+        batches, found = self._batches(wanted), dict[int, Sample]()
         # Under FSDP every process takes part in each forward pass.
-        for start in range(0, max(counts) if self._trainer.is_fsdp_enabled else len(wanted), settings.batch_size):
-            if numbers := order[start : start + settings.batch_size]:
-                found.update(
-                    zip(numbers, self._generated([wanted[each] for each in numbers], draws[numbers]), strict=True)
-                )
-            else:
-                self._generated([[0]], torch.zeros(1, settings.max_tokens))
+        rounds = max(self._ranks.gather(len(batches))) if self._trainer.is_fsdp_enabled else len(batches)
+        for numbers in batches:
+            samples = self._generated([wanted[each] for each in numbers], draws[numbers])
+            found.update(zip(numbers, samples, strict=True))
+        for _ in range(rounds - len(batches)):
+            self._generated([[0]], torch.zeros(1, settings.max_tokens))
         starts = range(0, len(wanted), settings.num_samples)
         return [[found[start + number] for number in range(settings.num_samples)] for start in starts]
+
+    def _batches(self, prompts: list[list[int]]) -> list[list[int]]:
+        """The prompts' numbers. Padding would come between a soft prompt and the text, so there a batch has none."""
+        size, configs = self._settings.batch_size, getattr(self._model, "peft_config", {}).values()
+        has_soft_prompt = any(getattr(each, "is_prompt_learning", False) for each in configs)
+        order = sorted(range(len(prompts)), key=lambda number: -len(prompts[number]))
+        groups = [list(each) for _, each in groupby(order, lambda number: has_soft_prompt and len(prompts[number]))]
+        return [group[start : start + size] for group in groups for start in range(0, len(group), size)]
 
     def _generated(self, prompts: list[list[int]], draws: torch.Tensor) -> list[Sample]:
         trainer, tokenizer = self._trainer, self._tokenizer

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,13 +52,17 @@ def left_out(header: dict[str, Any], model: torch.nn.Module) -> set[str]:
     return {
         *header["frozen"],
         *extra,
-        *_of_adapters(model.state_dict(), header.get("other_adapters", ())),
+        *_of_adapters(model, model.state_dict(), header.get("other_adapters", ())),
         *_derived(model),
     }
 
 
-def _of_adapters(names: Iterable[str], adapters: Sequence[str]) -> set[str]:
-    return {name for name in names if not set(adapters).isdisjoint(name.split("."))}
+def _of_adapters(model: Any, names: Iterable[str], adapters: Sequence[str]) -> set[str]:
+    """PEFT keeps an adapter's parts in dicts under its name, which may also be a layer's, such as `0` or `value`."""
+    dicts = ((path, set(each.keys())) for path, each in model.named_modules() if adapters and hasattr(each, "keys"))
+    known = set(getattr(model, "peft_config", ()))
+    steps = {(path.rpartition(".")[2], key) for path, keys in dicts if keys <= known for key in keys & {*adapters}}
+    return {name for name in names if not steps.isdisjoint(pairwise(name.split(".")))}
 
 
 def _derived(model: torch.nn.Module) -> set[str]:
@@ -93,7 +98,7 @@ class StateFile:
         self._model = uncompiled(trainer.model)
         self._turn, self._ranks, self._is_sharded = turn, self._loop.ranks, bool(trainer.is_fsdp_enabled)
         described = identity(trainer, self._loop.setup.declared)
-        others = _of_adapters(described, turn.other_adapters)
+        others = _of_adapters(self._model, described, turn.other_adapters)
         self._identity = {key: value for key, value in described.items() if key not in others}
         self._registry, self._metrics = trainer._loop_state.registry, trainer._loop_state.metrics
 
@@ -141,7 +146,7 @@ class StateFile:
             return shards.model_state(model, skips_frozen=has_adapter(model))
         frozen = baseline.unchanged_parameters(model, baseline.changed(model)) if has_adapter(model) else {}
         whole = model.state_dict()
-        left = {*frozen, *_derived(model), *_of_adapters(whole, self._turn.other_adapters)}
+        left = {*frozen, *_derived(model), *_of_adapters(model, whole, self._turn.other_adapters)}
         state = _without_tied_names({name: each for name, each in whole.items() if name not in left})
         return state, {name: tensors.digest(each) for name, each in frozen.items()}
 
@@ -172,7 +177,7 @@ class StateFile:
 
     def _own_parameters(self) -> list[torch.Tensor]:
         named = dict(self._model.named_parameters())
-        others = {id(named[name]) for name in _of_adapters(named, self._turn.other_adapters)}
+        others = {id(named[name]) for name in _of_adapters(self._model, named, self._turn.other_adapters)}
         return [parameter for parameter in self._accumulator.parameters if id(parameter) not in others]
 
     def _progress(self) -> dict[str, Any]:
@@ -210,7 +215,7 @@ class StateFile:
         optional = (
             set()
             if self._is_sharded
-            else left_out(header, model) | _of_adapters(model.state_dict(), self._turn.other_adapters)
+            else left_out(header, model) | _of_adapters(model, model.state_dict(), self._turn.other_adapters)
         )
         if self._is_sharded:
             require_same(header["frozen"], self._weights()[1], f"The base model of {folder}")

@@ -6,20 +6,31 @@ backpropagates those slopes through the model, one micro-batch at a time.
 
 from __future__ import annotations
 
-import math
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from transformers import set_seed
 
+from looptrainer._session.accumulation import require_finite
 from looptrainer._session.calls import Call
 from looptrainer._session.columns import PREFIX, predicted
 from looptrainer._utils.distributed import Collectives
+from looptrainer._utils.rng import fork_rng
 
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
 
 WholeLoss = Callable[[list[Any], list[torch.Tensor]], Any]
+
+
+def _number(name: str, metric: Any) -> float:
+    if (value := torch.as_tensor(metric).detach()).numel() != 1:
+        raise TypeError(
+            f"The metric {name!r} must be one number, but has the shape {tuple(value.shape)}. Take its mean."
+        )
+    return float(value)
 
 
 def _differentiated(
@@ -31,8 +42,8 @@ def _differentiated(
         loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
         if not (torch.is_tensor(loss) and loss.numel() == 1 and isinstance(metrics, Mapping)):
             raise TypeError(f"loss_fn must return one number as a tensor, or that and a dict, not {result!r:.80}.")
-        if not math.isfinite(value := float(loss.detach())):
-            raise RuntimeError(f"The loss of these rows is {value}. Check them, the loss and the learning rate.")
+        require_finite(value := float(loss.detach()))
+        metrics = {name: _number(name, each) for name, each in metrics.items()}
         if not loss.requires_grad or _has_other_sources(loss, leaves):
             raise ValueError(
                 "The loss must get its gradient from the log-probabilities that loss_fn is given, and from no other "
@@ -43,7 +54,7 @@ def _differentiated(
 
 
 def _has_other_sources(loss: torch.Tensor, leaves: Sequence[torch.Tensor]) -> bool:
-    """Their gradients would be lost."""
+    """Whether the loss depends on other trainable tensors, whose gradients would be lost."""
     own, waiting, seen = set(map(id, leaves)), [loss.grad_fn], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
@@ -55,22 +66,33 @@ def _has_other_sources(loss: torch.Tensor, leaves: Sequence[torch.Tensor]) -> bo
 
 
 def linearise(
-    trainer: LoopTrainer, call: Call, rows: list[Any], logprobs: list[torch.Tensor], loss_fn: WholeLoss, reduction: str
+    trainer: LoopTrainer,
+    call: Call,
+    rows: list[Any],
+    logprobs: list[torch.Tensor] | None,
+    loss_fn: WholeLoss,
+    reduction: str,
+    seed: int,
 ) -> dict[str, float]:
     """Put the columns that `Linearised` reads into the call's batches, and return the loss's metrics.
 
-    Every process gives `loss_fn` the rows of all, in the order of the processes.
+    Every process gives `loss_fn` the rows of all, in the order of the processes. What it draws depends on `seed`
+    alone, so that all processes get one loss and the second pass has the dropout of the first.
     """
     ranks, rank = Collectives(trainer.accelerator), trainer.args.process_index
-    parts = ranks.gather((rows, logprobs))
-    found: list[Any] = []
 
-    def differentiate() -> None:
-        value, metrics, slopes = _differentiated(loss_fn, *([x for part in parts for x in part[n]] for n in (0, 1)))
-        found.extend((value, {name: float(torch.as_tensor(each).detach()) for name, each in metrics.items()}, slopes))
+    def require_shareable() -> None:
+        if logprobs is None:
+            raise ValueError("The trainer's _prepare_inputs replaces input_ids, so the rows can't be told apart.")
+        if ranks.count > 1:
+            pickle.dumps(rows)
 
-    ranks.run_and_gather(differentiate)
-    value, metrics, slopes = found
+    ranks.run_everywhere(require_shareable)
+    parts = ranks.gather((rows, logprobs or []))
+    with fork_rng(trainer.args.device):
+        set_seed(seed)
+        everyones = ([each for part in parts for each in part[field]] for field in (0, 1))
+        value, metrics, slopes = ranks.run_everywhere(lambda: _differentiated(loss_fn, *everyones))
     own, count = iter(slopes[sum(len(part[0]) for part in parts[:rank]) :]), call.sizes.get(reduction, 1)
     for batch in call.batches:
         counted = predicted(batch["labels"])

@@ -27,8 +27,9 @@ class _History:
         self.spike: tuple[float, float] | None = None  # This is the last value and the median, if that was a spike.
 
     def add(self, value: float) -> bool:
-        self.spike, values = None, self._values
-        if len(values) >= _FEWEST_STEPS and math.inf > value > (highest := max(values)):
+        was_spike, self.spike, values = self.spike is not None, None, self._values
+        # A rise that lasts is one spike, and then the new level.
+        if not was_spike and len(values) >= _FEWEST_STEPS and math.inf > value > (highest := max(values)):
             median = statistics.median(values)
             if value > max(self._factor * median, highest + 3 * (highest - median)) and median > 0:
                 self.spike = value, median
@@ -43,7 +44,7 @@ class BadSteps:
     def __init__(self, trainer: LoopTrainer, explain: Explain) -> None:
         self._trainer, self._explain = trainer, explain
         self._histories: dict[Symptom, _History] = {"loss": _History(2), "gradient norm": _History(5)}
-        self._replays = Counter[bool]()
+        self._replays = Counter[str]()
         self._rng: RNGState | None = None
 
     def begin_step(self) -> None:
@@ -55,8 +56,8 @@ class BadSteps:
     def explain(self, step: Step, symptom: Symptom, is_fatal: bool = False) -> str:
         """Log the cause, and return it without the rows' text. Every process must call it."""
         is_spike, number = symptom != "not finite", self._trainer.state.global_step + 1
-        self._replays[is_spike] += 1
-        if self._replays[is_spike] > _MOST_REPLAYS and not is_fatal:
+        self._replays[kind := "spike" if is_spike else symptom] += 1
+        if self._replays[kind] > _MOST_REPLAYS and not is_fatal:
             return ""
         headline = f"Step {number} has a loss or a gradient that is not finite."
         if is_spike:

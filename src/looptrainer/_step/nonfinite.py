@@ -102,11 +102,12 @@ class NonFiniteCheck:
         # DeepSpeed has updated during the backward pass.
         return self.mode != "stock" and not compat.engine_updates(self._trainer)
 
-    def back_up_buffers(self) -> None:
-        """Before a window's first forward pass."""
+    def begin_passes(self, has_begun: bool = False) -> None:
+        """Back the buffers up, and the generators too unless an earlier call of a session `has_begun` the window."""
         if self.mode != "stock":
             self._backup = BufferBackup(self._parameters.modules_with_buffers())
-            self._bad_steps.begin_step()
+            if not has_begun:
+                self._bad_steps.begin_step()
 
     def measure_gradients(self) -> None:
         """Take each gradient's norm, without a wait for the device."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import gc
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -57,7 +58,11 @@ def split_on_oom(compute_gradients: Phase) -> Phase:
 
 
 class OomSplitter:
-    """Remembers the pieces of the last window that was split, since a replay must run the same ones."""
+    """Remembers the pieces of the last window that was split, since a replay must run the same ones.
+
+    Attributes:
+        group_size: The rows that a session's loss needs in one piece. With 0, no batch can be cut.
+    """
 
     def __init__(
         self,
@@ -70,7 +75,7 @@ class OomSplitter:
         self._metrics, self._log_once = metrics, log_once
         self._window: Window | None = None
         self._pieces: list[Piece] = []
-        self._rows_in_piece = 0
+        self._rows_in_piece, self.group_size = 0, 1
 
     def pieces(self, window: Window) -> list[Piece] | None:
         """`None` unless this window has run out of memory."""
@@ -93,8 +98,9 @@ class OomSplitter:
             except RuntimeError as error:
                 if not compat.is_out_of_memory(error):
                     raise
-                if size <= 1 or not all(rows):
-                    cause = "even one row at a time" if all(rows) else "and these batches can't be cut by rows"
+                if size <= (self.group_size or size) or not all(rows):
+                    cause = "even one row at a time" if self.group_size == 1 else "and the loss needs its rows together"
+                    cause = cause if all(rows) else "and these batches can't be cut by rows"
                     step = trainer.state.global_step + 1
                     raise RuntimeError(f"Memory ran out at step {step}, {cause}: {error}") from error
             else:
@@ -106,7 +112,7 @@ class OomSplitter:
                 parameter.grad = None if gradient is None else gradient.clone()
             gc.collect()
             torch.cuda.empty_cache()
-            size = (size + 1) // 2
+            size = math.ceil(size / self.group_size / 2) * self.group_size
             self._window, self._pieces, self._rows_in_piece = window, self._split(window, size), size
             self._log_once.warn(f"A window ran out of memory, and is run again in pieces of at most {size} rows.")
 

@@ -6,7 +6,10 @@ import errno
 import os
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 # These mean that data may not have reached the disk. Mounts that can't sync or rename say so with many other codes.
@@ -91,6 +94,20 @@ def move_into(source: Path, target: Path) -> None:
         else:
             replace(path, target / path.name)
     source.rmdir()
+
+
+@contextmanager
+def staged_folder(target: Path) -> Iterator[Path]:
+    """A path for the block to make a folder at. That then becomes `target`, which appears complete or not at all."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+        yield (staged := Path(scratch, "staged"))
+        sync_tree(staged)
+        if target.exists():
+            target.rmdir()
+        if not try_rename(staged, target):
+            move_into(staged, target)
+    sync(target.parent)
 
 
 def copy_into(source: Path, target: Path) -> None:

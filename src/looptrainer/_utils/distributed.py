@@ -72,6 +72,12 @@ class Collectives:
                 raise failure[0](f"Process {rank}: {failure[1]}")
         return [result for result, _ in outcomes]
 
+    def run_everywhere(self, action: Callable[[], T]) -> T:
+        """Run `action`, and return this process's result. If it fails on one, all raise."""
+        results: list[T] = []
+        self.run_and_gather(lambda: results.append(action()))
+        return results[0]
+
     def average_gradients(self, parameters: Sequence[torch.Tensor]) -> None:
         """Average the gradients over processes. Repeating it is harmless. One that no process has stays `None`."""
         if self.count == 1 or not parameters:

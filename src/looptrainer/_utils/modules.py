@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.nn.modules.dropout import _DropoutNd
 
 
 @contextmanager
@@ -23,6 +24,24 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
             if module.training != training:
                 module.train(training)  # It may do more than set the flag: transformers' swaps the Hub's kernels.
                 module.training = training
+
+
+@contextmanager
+def without_dropout(things: Iterable[Any]) -> Iterator[None]:
+    """Set the rates in these modules and configs to zero. Evaluation mode would also end activation checkpointing."""
+    rates = [
+        (vars(thing), name, value)
+        for thing in things
+        for name, value in vars(thing).items()
+        if type(value) is float and value and ("drop" in name or (name == "p" and isinstance(thing, _DropoutNd)))
+    ]
+    try:
+        for attributes, name, _ in rates:
+            attributes[name] = 0.0
+        yield
+    finally:
+        for attributes, name, value in rates:
+            attributes[name] = value
 
 
 def leaves(value: Any) -> Iterator[Any]:

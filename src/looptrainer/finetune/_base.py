@@ -8,13 +8,17 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 import transformers
+from safetensors import SafetensorError
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
+from looptrainer._checkpoint import manifest
 from looptrainer._utils.errors import UsageError
 from looptrainer._utils.models import tokenizer_of
+from looptrainer._utils.rng import fork_rng
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._progress import ProgressChannel
 
@@ -25,20 +29,24 @@ class PretrainedSource:
     """The pretrained model's name, class, processor and length limit. Construction loads no weights.
 
     Attributes:
+        name: The whole model's name or folder. For an adapter, that is its base.
+        adapter: The folder of the adapter that the config names as its model, if it does.
         is_vision_model: Whether it takes images as well as text.
         processor: A vision model's processor, or any other model's tokenizer.
+        may_grow: Tokens have been added, so the model may need more embeddings than it is stored with.
         stored_dtype: That of the weights in its files.
     """
 
-    def __init__(self, config: FinetuneConfig, channel: ProgressChannel) -> None:
+    def __init__(self, config: FinetuneConfig, channel: ProgressChannel, moved_base: str | None = None) -> None:
         self._config, self._channel = config, channel
         folder = Path(config.model).expanduser()
-        self.name = str(folder.resolve()) if folder.exists() else str(config.model)
-        self._hub: dict[str, Any] = {"token": config.hub_token, "revision": config.revision}
-        if (folder / "adapter_config.json").exists():
-            raise UsageError(f"{folder} holds an adapter. Start from a whole model: the job that made it can merge it.")
+        self.adapter = folder.resolve() if (folder / "adapter_config.json").exists() else None
+        name, revision = _base_of(self.adapter, moved_base) if self.adapter else (str(config.model), config.revision)
+        self.name = str(Path(name).expanduser().resolve()) if Path(name).expanduser().exists() else name
+        self.may_grow = bool(config.new_tokens) or _trains_embeddings(self.adapter)
+        self._hub: dict[str, Any] = {"token": config.hub_token, "revision": revision}
         channel.publish(message=f"Loading the tokenizer of {config.model}")
-        settings = self._fetch(transformers.AutoConfig.from_pretrained)
+        settings = self._fetch(transformers.AutoConfig.from_pretrained, self.name)
         self._class, self.is_vision_model = generative_class(settings)
         if self._class is None:
             raise UsageError(
@@ -48,8 +56,13 @@ class PretrainedSource:
         if not self.is_vision_model and not (config.tune_vision and config.tune_language):
             raise UsageError(f"tune_vision and tune_language are for vision models, which {config.model} is not.")
         loader = transformers.AutoProcessor if self.is_vision_model else transformers.AutoTokenizer
-        self.processor = self._fetch(partial(loader.from_pretrained, **(config.processor_options or {})))
+        has_own = self.adapter is not None and (self.adapter / "tokenizer_config.json").exists()
+        load = partial(loader.from_pretrained, **(config.processor_options or {}))
+        self.processor = self._fetch(load, str(self.adapter) if has_own else self.name)
         tokenizer = tokenizer_of(self.processor)
+        if known := [each for each in config.new_tokens if each in tokenizer.get_vocab()]:
+            raise UsageError(f"new_tokens has {known[0]!r}, which is a token already. Leave it out.")
+        tokenizer.add_tokens(list(config.new_tokens))
         if tokenizer.eos_token is None:
             raise UsageError(f"{config.model} has no end-of-text token. Name one as eos_token in processor_options.")
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -60,14 +73,15 @@ class PretrainedSource:
         if limit and self.max_length > limit:
             raise UsageError(f"max_length is {self.max_length}, but {config.model} takes {limit} tokens at most.")
 
-    def _fetch(self, load: Callable[..., Any]) -> Any:
+    def _fetch(self, load: Callable[..., Any], name: str) -> Any:
         try:
             return self._channel.download(
-                partial(load, self.name, trust_remote_code=self._config.trust_remote_code, **self._hub)
+                partial(load, name, trust_remote_code=self._config.trust_remote_code, **self._hub)
             )
         except (OSError, ValueError) as error:
             hint = " To run the model's own code, set trust_remote_code." if "trust_remote_code" in str(error) else ""
-            raise UsageError(f"The model {self._config.model} can't be loaded: {str(error).strip()}{hint}") from error
+            shown = self._config.model if self.adapter is None else name
+            raise UsageError(f"The model {shown} can't be loaded: {str(error).strip()}{hint}") from error
 
     def _download(self) -> None:
         def find(file: str) -> str | None:
@@ -79,7 +93,31 @@ class PretrainedSource:
     def stored_weights(self) -> Any:
         """Load the model again, as it is stored. This is for writing the result, so a stop request is not noticed."""
         options = {"dtype": self.stored_dtype, "trust_remote_code": self._config.trust_remote_code}
-        return self._class.from_pretrained(self.name, **options, **self._hub)
+        return self._with_new_tokens(self._class.from_pretrained(self.name, **options, **self._hub))
+
+    def _with_new_tokens(self, model: Any) -> Any:
+        """Some tokenizers come with more tokens than their model has rows for, and those are left so."""
+        tokenizer, rows = tokenizer_of(self.processor), len(model.get_input_embeddings().weight)
+        if len(tokenizer) > rows and self.may_grow:
+            with fork_rng(model.device):  # Each load must give the same rows.
+                torch.manual_seed(0)
+                model.resize_token_embeddings(len(tokenizer))
+        return model
+
+    def with_adapter(self, model: Any, is_trainable: bool) -> Any:
+        """`model` is what `weights` has returned."""
+        if self.adapter is None:
+            return model
+        if not (self.adapter / "adapter_model.safetensors").is_file():
+            raise UsageError(f"{self.adapter} has no adapter_model.safetensors. Save the adapter in that format.")
+        try:
+            adapted = peft.PeftModel.from_pretrained(model, str(self.adapter), is_trainable=is_trainable)
+        except (RuntimeError, ValueError, SafetensorError) as error:
+            raise UsageError(
+                f"The adapter in {self.adapter} doesn't fit {self.name}, or is damaged: {error!s:.300}"
+            ) from error
+        adapted.peft_config["default"].base_model_name_or_path = self.name
+        return adapted
 
     def weights(self, **options: Any) -> Any:
         """Load and return the model. A stop request is noticed during the download, and then at each parameter."""
@@ -106,7 +144,25 @@ class PretrainedSource:
                 f"{self._config.model} has no weights for {min(report['missing_keys'])}, which LoRA would leave "
                 "random. Use a checkpoint of a whole language model, or method 'full'."
             )
-        return model
+        return self._with_new_tokens(model)
+
+
+def _trains_embeddings(adapter: Path | None) -> bool:
+    settings = adapter and manifest.read_json(adapter / "adapter_config.json")
+    return isinstance(settings, dict) and bool(
+        settings.get("trainable_token_indices") or settings.get("modules_to_save")
+    )
+
+
+def _base_of(adapter: Path, moved: str | None) -> tuple[str, str | None]:
+    settings = manifest.read_json(adapter / "adapter_config.json")
+    name = moved or (settings.get("base_model_name_or_path") if isinstance(settings, dict) else None)
+    if not isinstance(name, str) or (Path(name).is_absolute() and not Path(name).is_dir()):
+        raise UsageError(
+            f"The base model of {adapter}, {name}, is not there. Name it with --base-model, or for a job as "
+            "base_model_name_or_path in adapter_config.json."
+        )
+    return name, None if moved or not isinstance(settings, dict) else settings.get("revision")
 
 
 def generative_class(config: Any) -> tuple[Any, bool]:

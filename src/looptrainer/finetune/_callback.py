@@ -27,7 +27,7 @@ class ProgressCallback(TrainerCallback):
     It must not define `on_evaluate`, or a stop during an evaluation would count as early stopping, which is final.
 
     Attributes:
-        tokens: The tokens trained on so far, on all processes. `JobTrainer` counts them.
+        tokens: The tokens trained on so far, on all processes. The job's trainer counts them.
     """
 
     def __init__(self, config: FinetuneConfig, channel: ProgressChannel, folder: Path, data: PreparedData) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from transformers.training_args import OptimizerNames
 
 from looptrainer import compat
@@ -17,7 +19,15 @@ def check_installation(config: FinetuneConfig) -> None:
         raise UsageError(
             f"optimizer {config.optimizer!r} is not one of {', '.join(known)}.{nearest(config.optimizer, known)}"
         )
+    if config.fsdp and int(os.environ.get("WORLD_SIZE", "1")) < 2:
+        raise UsageError("fsdp needs several processes. Start the job with torchrun --nproc-per-node N -m looptrainer.")
     if config.load_in_4bit:
         require("load_in_4bit", "it with pip", "bitsandbytes")
     for tracker in config.report_to:
         require(f"Reporting to {tracker}", "it with pip", tracker)
+
+
+def check_objective(objective: str) -> None:
+    """Once the rows have decided it."""
+    if objective != "sft" and not compat.runs_preference_jobs():
+        raise UsageError(f"{objective.upper()} needs TRL 1.20 or later. Upgrade it, or give --objective sft.")

@@ -7,10 +7,13 @@ import dataclasses
 import json
 import math
 import os
+import shlex
 import signal
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
+from pathlib import Path
 from typing import Any, TextIO
 
 import datasets
@@ -24,7 +27,10 @@ from looptrainer.finetune._display import TerminalDisplay
 from looptrainer.finetune._job import FinetuneJob
 from looptrainer.finetune._preview import previewed
 from looptrainer.finetune._progress import POLL_SECONDS, ProgressChannel
+from looptrainer.finetune._trained import evaluate
+from looptrainer.finetune._trained.model import TrainedModel
 
+_SHOWN_ANSWERS = 3
 _SIGNALS = signal.SIGINT, signal.SIGTERM
 _DUPLICATE_SIGNAL_SECONDS = 0.5  # A second signal this soon is the process launcher's copy of the first.
 
@@ -82,13 +88,44 @@ def _train(config: FinetuneConfig, display: TerminalDisplay, json_file: TextIO |
             except TimeoutError:
                 if job.progress.state == "failed":  # The job itself failed with a TimeoutError.
                     job.wait()
+    shows_next = progress.state == "completed" and not json_file and os.environ.get("RANK", "0") == "0"
+    if shows_next and int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        _show_answers(job.output_dir, config, display)
     display.conclude(progress, config.restart)
+    if shows_next:
+        folder = shlex.quote(
+            os.path.relpath(job.output_dir) if job.output_dir.is_relative_to(Path.cwd()) else str(job.output_dir)
+        )
+        display.say(
+            "\n".join(["Next:", *(f"  looptrainer {name} {folder}" for name in ("chat", "evaluate", "export"))])
+        )
     if json_file:  # JSON has no NaN, so it becomes null.
         figures = dataclasses.asdict(progress).items()
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in figures}
         print(json.dumps(finite), file=json_file)
     leave_group()
     return 0 if progress.state == "completed" else 128 + (arrived[0][0] if arrived else signal.SIGINT)
+
+
+def _show_answers(folder: Path, config: FinetuneConfig, display: TerminalDisplay) -> None:
+    """The job is done, so neither a failure nor Ctrl-C here changes how it has ended."""
+    try:
+        trained = TrainedModel(folder, None, config.trust_remote_code)
+        if trained.has_chats and (rows := evaluate.job_rows(trained, 2 * _SHOWN_ANSWERS)):
+            display.say("Some held-out rows, before and after (Ctrl-C skips this):")
+            evaluate.show_answers(
+                display.console, evaluate.compare(trained, rows, _SHOWN_ANSWERS, with_scores=False)["answers"]
+            )
+    except (Exception, KeyboardInterrupt) as error:
+        display.say(f"No answers are shown ({type(error).__name__}: {error!s:.200}).", "yellow")
+
+
+def after_training(name: str, options: argparse.Namespace) -> int:
+    """Run `chat`, `evaluate` or `export`."""
+    transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
+    trained = TrainedModel(options.folder, options.base_model, options.trust_remote_code)
+    return int(import_module(f"looptrainer.finetune._trained.{name}").run(trained, options))
 
 
 @contextmanager

@@ -6,15 +6,16 @@ import codecs
 import math
 import os
 import string
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from looptrainer._utils.errors import UsageError, nearest
 
 ROLES: tuple[str, ...] = ("text", "prompt", "completion", "context", "system", "messages", "tools", "image")
-ROLES += ("history", "reasoning", "verdict")
+ROLES += ("history", "reasoning", "verdict", "chosen", "rejected")
 PathLike = str | os.PathLike[str]
 
 
@@ -34,6 +35,10 @@ class FieldType(NamedTuple):
 
 def _is_name(value: Any) -> bool:
     return isinstance(value, (str, os.PathLike)) and bool(os.fspath(value).strip())
+
+
+def _is_token(value: Any) -> bool:
+    return isinstance(value, str) and bool(value.strip())
 
 
 def _is_encoding(value: Any) -> bool:
@@ -83,6 +88,15 @@ _SHARE = _number("a number from 0 to below 1", lambda value: 0 <= value < 1)
 _FREE_TEXT = {"metavar": "TEXT", "type": lambda text: text.replace("\\n", "\n")}
 _SCHEDULES = "linear", "cosine", "cosine_with_restarts", "polynomial", "inverse_sqrt", "constant"
 _TRACKERS = "tensorboard", "wandb"
+_OTHER_NAMES = {
+    "lr": "learning_rate",
+    "num_train_epochs": "epochs",
+    "per_device_train_batch_size": "batch_size",
+    "lr_scheduler_type": "scheduler",
+    "gradient_checkpointing": "activation_checkpointing",
+    "model_name_or_path": "model",
+    "rank": "lora_rank",
+}
 
 
 def _about(group: str, kind: FieldType, text: str, fixed: bool = True) -> dict[str, Any]:
@@ -105,7 +119,7 @@ class FinetuneConfig:
     A wrong type or value raises `ValueError` here. Paths are relative to the working folder at `start()`.
 
     Args:
-        model: A model's name on the Hub, or its folder.
+        model: A model's name on the Hub, its folder, or the folder of an adapter to go on from.
         data: JSONL, JSON, CSV, TSV, Parquet, Excel or text files, a folder, or a Hub dataset.
         output_dir: The folder for the model, checkpoints and metrics (default: runs/MODEL-DATA).
         restart: Begin a new run, and move the folder's earlier one into a subfolder.
@@ -118,13 +132,14 @@ class FinetuneConfig:
         save_steps: Steps between checkpoints; the best and the last two are kept.
         report_to: Where else to log: tensorboard, wandb or both.
         wandb_project: The project on W&B.
+        objective: `sft` imitates the answers, `dpo` learns from pairs and `kto` from verdicts; `auto` goes by the rows.
         subset: A Hub dataset's subset.
         split: The split to train on (default: train).
         eval_data: The data to evaluate on.
         eval_split: The split to evaluate on.
         evaluate: Evaluate, on rows held out if there are no others.
         columns: The column for any of text, prompt, completion, context, system, messages, tools, image, history,
-            reasoning, verdict, in place of detection.
+            reasoning, verdict, chosen, rejected, in place of detection.
         ignore: Columns, or keys of turns, to leave out although they change what a row means.
         prompt_template: Builds the prompt from columns, as in "{context}\\n\\nQuestion: {question}".
         system_prompt: The system prompt for each row that has none of its own.
@@ -146,6 +161,9 @@ class FinetuneConfig:
         unpad: Skip padding wherever that gives the same gradient.
         tune_vision: Train a vision model's image encoder and connector.
         tune_language: Train the language model.
+        new_tokens: Texts to add to the tokenizer as one token each, whose embeddings are trained.
+        fsdp: Shard the model over the processes.
+        tune_embeddings: Train the embeddings and the output layer in full, beside the adapter.
         lora_rank: The adapter's rank.
         lora_alpha: The adapter's scale times its rank (default: twice the rank).
         lora_dropout: Dropout on the adapter's input.
@@ -158,7 +176,8 @@ class FinetuneConfig:
         max_steps: Updates, in place of epochs.
         batch_size: Rows in a micro-batch, on each process.
         gradient_accumulation_steps: Micro-batches in an update.
-        learning_rate: The peak learning rate (default: 2e-4 for LoRA, else 2e-5).
+        learning_rate: The peak rate (default: 2e-4 for LoRA, else 2e-5; for DPO and KTO, 5e-5 and 1e-6).
+        beta: How close DPO and KTO stay to the model that they begin with.
         warmup_ratio: The warm-up's share of the run (default: none).
         warmup_steps: Updates of warm-up, in place of a ratio.
         optimizer: Any name that TrainingArguments takes as optim.
@@ -170,7 +189,7 @@ class FinetuneConfig:
         wandb_token: The token for W&B (default: WANDB_API_KEY, or the stored login).
     """
 
-    model: PathLike = field(metadata=_about("main", _NAME, "a model's name on the Hub, or its folder"))
+    model: PathLike = field(metadata=_about("main", _NAME, "a model's name on the Hub, or its or an adapter's folder"))
     # A resume compares a digest of the examples and not this path, so a file may be moved or saved in another way.
     data: PathLike | Sequence[PathLike] = field(
         metadata=_about(
@@ -205,6 +224,9 @@ class FinetuneConfig:
     )
     wandb_project: str | None = _option(None, "output", _TEXT, "the project on W&B", False)
 
+    objective: str = _option(
+        "auto", "data", _choice("auto", "sft", "dpo", "kto"), "auto is dpo for pairs, kto for verdicts, else sft"
+    )
     subset: str | None = _option(None, "data", _TEXT, "a Hub dataset's subset", False)
     split: str | None = _option(None, "data", _TEXT, "the split to train on (default: train)", False)
     eval_data: PathLike | Sequence[PathLike] | None = _option(None, "data", _NAMES, "the data to evaluate on", False)
@@ -271,6 +293,10 @@ class FinetuneConfig:
     unpad: bool = _option(True, "model", SWITCH, "skip padding wherever that gives the same gradient", False)
     tune_vision: bool = _option(True, "model", SWITCH, "train a vision model's image encoder and connector")
     tune_language: bool = _option(True, "model", SWITCH, "train the language model")
+    new_tokens: str | Sequence[str] = _option(
+        (), "model", _several("a text or a list of texts", _is_token, 0, metavar="TEXT"), "to add and to train"
+    )
+    fsdp: bool = _option(False, "model", SWITCH, "shard the model over the processes")
 
     lora_rank: int = _option(16, "LoRA", _whole(1), "the adapter's rank")
     lora_alpha: float | None = _option(None, "LoRA", _POSITIVE, "its scale times its rank (default: twice the rank)")
@@ -280,6 +306,7 @@ class FinetuneConfig:
     )
     tune_attention: bool = _option(True, "LoRA", SWITCH, "adapt those that are in attention modules")
     tune_mlp: bool = _option(True, "LoRA", SWITCH, "adapt the others")
+    tune_embeddings: bool = _option(False, "LoRA", SWITCH, "train the embeddings and the output layer in full too")
     use_rslora: bool = _option(False, "LoRA", SWITCH, "divide alpha by the square root of the rank")
     use_loftq: bool = _option(False, "LoRA", SWITCH, "begin with an adapter that makes up for 4-bit rounding")
 
@@ -287,7 +314,8 @@ class FinetuneConfig:
     max_steps: int | None = _option(None, "training", _whole(1), "updates, in place of epochs", False)
     batch_size: int = _option(4, "training", _whole(1), "rows in a micro-batch, on each process")
     gradient_accumulation_steps: int = _option(4, "training", _whole(1), "micro-batches in an update")
-    learning_rate: float | None = _option(None, "training", _POSITIVE, "(default: 2e-4 for LoRA, else 2e-5)")
+    learning_rate: float | None = _option(None, "training", _POSITIVE, "(default for sft: 2e-4 with LoRA, else 2e-5)")
+    beta: float = _option(0.1, "training", _POSITIVE, "how close DPO and KTO stay to the first model")
     warmup_ratio: float | None = _option(None, "training", _SHARE, "the warm-up's share of the run (default: none)")
     warmup_steps: int | None = _option(None, "training", _whole(0), "updates of warm-up, in place of a ratio")
     optimizer: str = _option("adamw_torch", "training", _TEXT, "any name that TrainingArguments takes as optim")
@@ -319,8 +347,7 @@ class FinetuneConfig:
                 raise UsageError(message)
 
     def _conflicts(self) -> list[tuple[Any, str]]:
-        for_lora = (item for item in fields(self) if item.metadata["group"] == "LoRA" or item.name == "load_in_4bit")
-        changed = [item.name for item in for_lora if getattr(self, item.name) != item.default]
+        changed = [*changed_lora_options(self), *["load_in_4bit"] * self.load_in_4bit]
         targets = as_tuple(self.target_modules)
         return [
             (self.epochs and self.max_steps, "Give epochs or max_steps, not both."),
@@ -335,6 +362,7 @@ class FinetuneConfig:
                 "Evaluation data is named, but evaluate is off.",
             ),
             (self.early_stopping and not self.evaluate, "early_stopping goes by evaluations, but evaluate is off."),
+            (self.fsdp and self.load_in_4bit, "A 4-bit model can't be sharded. Drop fsdp or load_in_4bit."),
             (self.restart and self.extend, "Give restart or extend, not both."),
             (
                 self.prompt_template and {"prompt", "context", "text", "messages"} & set(self.columns or ()),
@@ -349,8 +377,19 @@ def as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, (list, tuple)) else (value,)
 
 
-def learning_rate(given: float | None, method: str) -> float:
-    return given or (2e-4 if method == "lora" else 2e-5)
+def changed_lora_options(config: FinetuneConfig) -> list[str]:
+    for_lora = (item for item in fields(config) if item.metadata["group"] == "LoRA")
+    return [item.name for item in for_lora if getattr(config, item.name) != item.default]
+
+
+def learning_rate(given: float | None, method: str, objective: str) -> float:
+    with_lora, in_full = (5e-5, 1e-6) if objective in ("dpo", "kto") else (2e-4, 2e-5)
+    return given or (with_lora if method == "lora" else in_full)
+
+
+def option_meant(name: str, known: Iterable[str]) -> str | None:
+    """For a name that is none: the nearest, or the one that other tools call so."""
+    return _OTHER_NAMES.get(name) or next(iter(get_close_matches(name, list(known), n=1)), None)
 
 
 def output_folder(config: FinetuneConfig) -> Path:

@@ -44,12 +44,12 @@ class TerminalDisplay(logging.Handler):
 
     def __init__(self, enabled: bool) -> None:
         super().__init__()
-        self._console = Console(stderr=True, quiet=not enabled, highlight=False)
+        self.console = Console(stderr=True, quiet=not enabled, highlight=False)
         self._spinner, self._last = Spinner("line", style="cyan"), FinetuneProgress(message="Starting")
         self._next_line = 0.0
 
     def say(self, message: str, style: str = "") -> None:
-        self._console.print(Text(printable(message), style), soft_wrap=True)
+        self.console.print(Text(printable(message), style), soft_wrap=True)
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
@@ -65,7 +65,7 @@ class TerminalDisplay(logging.Handler):
             self.say(progress.message)
         elif progress.eval_loss != last.eval_loss:
             self.say(f"Step {progress.step}: evaluation loss {progress.eval_loss:.4f}")
-        elif not self._console.is_terminal and progress.step > last.step and time.monotonic() >= self._next_line:
+        elif not self.console.is_terminal and progress.step > last.step and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + _SECONDS_PER_LINE
             self.say(_figures(progress))
 
@@ -76,8 +76,8 @@ class TerminalDisplay(logging.Handler):
             line.add_row(self._spinner, message)
             return line
         figures = _figures(progress)
-        message.truncate(max(self._console.width - len(figures) - 14, 1), overflow="ellipsis")
-        width = max(min(self._console.width - len(figures) - max(len(message), 10) - 5, 40), 1)
+        message.truncate(max(self.console.width - len(figures) - 14, 1), overflow="ellipsis")
+        width = max(min(self.console.width - len(figures) - max(len(message), 10) - 5, 40), 1)
         bar = ProgressBar(progress.total_steps, progress.step, width, complete_style="cyan")
         line.add_row(self._spinner, bar, Text(figures, no_wrap=True), message)
         return line
@@ -89,10 +89,10 @@ class TerminalDisplay(logging.Handler):
         logger.setLevel(logging.INFO)
         logger.propagate = False
         try:
-            if not self._console.is_terminal or self._console.quiet:
+            if not self.console.is_terminal or self.console.quiet:
                 yield
                 return
-            with Live(console=self._console, get_renderable=self._line, transient=True, redirect_stdout=False):
+            with Live(console=self.console, get_renderable=self._line, transient=True, redirect_stdout=False):
                 yield
         finally:
             logger.removeHandler(self)

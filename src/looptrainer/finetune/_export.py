@@ -22,8 +22,13 @@ def align_tokens(model: Any, tokenizer: Any, closing: str | None) -> None:
         model.generation_config.eos_token_id = [*known, token]
 
 
+def _save_own_adapter(model: Any, folder: str) -> None:
+    """Leave out the reference that DPO and KTO keep. Left to decide on embeddings, PEFT would ask the Hub."""
+    model.save_pretrained(folder, selected_adapters=["default"], save_embedding_layers=False)
+
+
 def save_adapter(model: Any, base: PretrainedSource, folder: Path) -> None:
-    model.save_pretrained(str(folder), save_embedding_layers=False)  # Otherwise PEFT would ask the Hub.
+    _save_own_adapter(model, str(folder))
     base.processor.save_pretrained(folder)
 
 
@@ -42,7 +47,7 @@ def _on_exact_base(model: Any, base: PretrainedSource, scratch: Path) -> Any:
     if not is_quantised(model) and model.dtype in (torch.float32, base.stored_dtype):
         return model
     with TemporaryDirectory(dir=scratch) as adapter:
-        model.save_pretrained(adapter, save_embedding_layers=False)
+        _save_own_adapter(model, adapter)
         exact = dequantised(model.unload()) if is_quantised(model) else base.stored_weights()
         exact.generation_config, exact.config.pad_token_id = model.generation_config, model.config.pad_token_id
         return peft.PeftModel.from_pretrained(exact, adapter, torch_device="cpu")

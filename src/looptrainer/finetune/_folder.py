@@ -16,14 +16,25 @@ from looptrainer._checkpoint import catalog, files, manifest, records
 from looptrainer._utils import disk
 from looptrainer._utils.errors import UsageError
 from looptrainer._utils.logging import OnceLogger
-from looptrainer.finetune import _settings
+from looptrainer.finetune import _card, _config_file, _settings
 from looptrainer.finetune._base import PretrainedSource
 from looptrainer.finetune._config import FinetuneConfig
-from looptrainer.finetune._data.prepared import READING, Circumstances, PreparedData
+from looptrainer.finetune._data.examples import READING
+from looptrainer.finetune._data.prepared import Circumstances, PreparedData
+from looptrainer.finetune._data.store import ExampleStore
 from looptrainer.finetune._data.summary import counted
-from looptrainer.finetune._layout import ADAPTER, EARLIER, MERGED, OVERWRITTEN, RECORD, is_of_the_run
+from looptrainer.finetune._layout import (
+    ADAPTER,
+    CONFIG,
+    EARLIER,
+    EVALUATION_ROWS,
+    MERGED,
+    OVERWRITTEN,
+    RECORD,
+    is_of_the_run,
+)
 
-FORMAT = 2
+FORMAT, _MOST_EVALUATION_ROWS = 2, 1000
 _ANEW = "Or give --restart for a new run, which keeps this one in a subfolder."
 _DATA_FIELDS = "data", "subset", "split", "eval_data", "eval_split", "chat_template", *READING
 
@@ -37,7 +48,7 @@ class OutputFolder:
     Attributes:
         resumes: Whether it has a checkpoint to resume from.
         run_id: The ID of the first attempt at this run.
-        config: The job's, with the length of the resumed run if it gives none.
+        config: The job's, with the length and the objective of the resumed run if it gives none.
     """
 
     def __init__(self, path: Path, config: FinetuneConfig) -> None:
@@ -65,6 +76,8 @@ class OutputFolder:
             self.config = replace(
                 config, epochs=length["epochs"], max_steps=length["max_steps"], early_stopping=patience
             )
+        if self.resumes and config.objective == "auto":
+            self.config = replace(self.config, objective=self._record["settings"].get("objective", "sft"))
         kinds = [*([ADAPTER] if config.method == "lora" else []), *([MERGED] if self._wants_whole_model else [])]
         for kind in set(kinds) - found.get("models", {}).keys():
             if self.place_of(kind) != path and any(self.place_of(kind).glob("*")):
@@ -85,22 +98,7 @@ class OutputFolder:
             if taken := next((found for pattern in OVERWRITTEN for found in self.path.glob(pattern)), None):
                 raise UsageError(f"{self.path} has a {taken.name} that is not from a job. Give another output_dir.")
             return {}
-        kinds = {"id": str, "started": str, "settings": dict, "examples": str}
-        if records.read(self.path / RECORD, FORMAT, kinds)["format"] == 1:
-            return self._from_format_1(records.read(self.path / RECORD, FORMAT, {"model_files": list}))
-        return records.read(self.path / RECORD, FORMAT, {"length": dict, "models": dict, "began_in_format": int})
-
-    def _from_format_1(self, record: dict[str, Any]) -> dict[str, Any]:
-        """It has one model, at the top, and leaves the run's length to the checkpoints."""
-        names, step = record.pop("model_files"), catalog.last_step(self.path)
-        state = manifest.read_json(self.path / f"checkpoint-{step}" / files.TRAINER_STATE) or {}
-        kind = ADAPTER if "adapter_config.json" in names else MERGED
-        return record | {
-            "format": FORMAT,
-            "began_in_format": 1,
-            "length": {"epochs": None, "max_steps": state.get("max_steps"), "steps": state.get("max_steps")},
-            "models": {kind: {"folder": ".", "step": None, "files": names}} if names else {},
-        }
+        return read_record(self.path)
 
     def circumstances(self, first_rows: int | None = None) -> Circumstances:
         started = datetime.datetime.fromisoformat(self._record["started"])
@@ -116,6 +114,21 @@ class OutputFolder:
         ]:
             raise UsageError(f"{self.path} has a run with {', '.join(changes)}. Resume it with those settings. {_ANEW}")
         self._record["settings"] = now
+
+    def follow_data(self, base: PretrainedSource, data: PreparedData) -> None:
+        """The rows may have decided the objective. Note what the commands for a trained model need, too."""
+        self.config = config = replace(self.config, objective=data.objective)
+        self.check_settings(base)
+        processes = int(os.environ.get("WORLD_SIZE", "1"))
+        self._record |= {
+            "started_from": str(base.adapter or base.name),
+            "base_weights": _settings.weights_in(Path(base.name)) if Path(base.name).is_dir() else None,
+            "has_chats": data.has_chats,
+            "card": _card.facts(config, base, len(data.train), len(data.eval or ()), processes),
+        }
+
+    def card(self, kind: str, step: int, history: Any) -> str:
+        return _card.text(self._record, kind == ADAPTER, step, _card.losses_in(history))
 
     def check_examples(self, data: PreparedData) -> None:
         saved, now = self._record.get("examples"), data.train.digest
@@ -161,7 +174,7 @@ class OutputFolder:
 
     # Writing
 
-    def claim(self, log_once: OnceLogger) -> None:
+    def claim(self, evaluated: ExampleStore | None, log_once: OnceLogger) -> None:
         """Record the job. Call it after the checks, and before anything else is written."""
         if self._restarts:
             log_once.warn(f"The earlier run is now in {self._move_aside()}.")
@@ -169,6 +182,11 @@ class OutputFolder:
             if (model["step"] or 0) > (catalog.last_step(self.path) or 0):  # That step will be trained again.
                 model["step"] = None
         self._write(data=self._data_options())
+        disk.write_atomically(self.path / CONFIG, _config_file.as_text(self.config))
+        shutil.rmtree(self.path / EVALUATION_ROWS, ignore_errors=True)
+        if evaluated is not None:
+            with disk.staged_folder(self.path / EVALUATION_ROWS) as staged:
+                evaluated.copy_to(staged, _MOST_EVALUATION_ROWS)
 
     def _move_aside(self) -> Path:
         """The record is copied first and replaced last, so that both folders are a job's at any moment."""
@@ -226,6 +244,27 @@ class OutputFolder:
             note(new, step)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """A folder's `finetune.json`, in the newest format."""
+    kinds = {"id": str, "started": str, "settings": dict, "examples": str}
+    if records.read(path / RECORD, FORMAT, kinds)["format"] == 1:
+        return _from_format_1(records.read(path / RECORD, FORMAT, {"model_files": list}), path)
+    return records.read(path / RECORD, FORMAT, {"length": dict, "models": dict, "began_in_format": int})
+
+
+def _from_format_1(record: dict[str, Any], path: Path) -> dict[str, Any]:
+    """It has one model, at the top, and leaves the run's length to the checkpoints."""
+    names, step = record.pop("model_files"), catalog.last_step(path)
+    state = manifest.read_json(path / f"checkpoint-{step}" / files.TRAINER_STATE) or {}
+    kind = ADAPTER if "adapter_config.json" in names else MERGED
+    return record | {
+        "format": FORMAT,
+        "began_in_format": 1,
+        "length": {"epochs": None, "max_steps": state.get("max_steps"), "steps": state.get("max_steps")},
+        "models": {kind: {"folder": ".", "step": None, "files": names}} if names else {},
+    }
 
 
 def _refuse_own_base(path: Path, model: str) -> None:

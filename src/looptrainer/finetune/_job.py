@@ -159,7 +159,7 @@ class FinetuneJob:
             outcome = {"state": "failed", "message": without_secrets(self._config, str(error)), "error": shown}
         if has_lock:
             try:
-                self._pipeline.free_memory()
+                import_module("looptrainer.finetune._model").free_memory()
             finally:
                 _JOB_LOCK.release()
         return {"eta": None, **outcome}

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import gc
 from typing import Any
 
 import peft
 import torch
 import transformers
+from accelerate.utils.memory import clear_device_cache
 from peft.utils.integrations import dequantize_module_weight
 from transformers.pytorch_utils import Conv1D
 
 from looptrainer import compat
 from looptrainer._utils.errors import UsageError, nearest
+from looptrainer._utils.models import tokenizer_of
 from looptrainer.finetune._base import PretrainedSource
-from looptrainer.finetune._config import FinetuneConfig, as_tuple
+from looptrainer.finetune._config import FinetuneConfig, as_tuple, changed_lora_options
 from looptrainer.finetune._progress import ProgressChannel
 
 
@@ -30,8 +33,15 @@ def trainable(
     options: dict[str, Any] = {"dtype": compute_dtype if config.method == "lora" else torch.float32}
     if config.load_in_4bit:
         options["device_map"] = {"": "cpu" if args.device.type == "cpu" else args.device}
-        options["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=compute_dtype
+        options |= in_4_bits(compute_dtype)
+    if (
+        base.adapter
+        and config.method == "lora"
+        and (changed := [*changed_lora_options(config), *["new_tokens"] * bool(config.new_tokens)])
+    ):
+        raise UsageError(
+            f"{config.model} is an adapter, which keeps its own settings. Drop {' and '.join(changed)}, or start from "
+            "the merged model that looptrainer export writes."
         )
     transformers.set_seed(config.seed)
     model = base.weights(**options)
@@ -39,12 +49,28 @@ def trainable(
     if config.packing:
         _check_packing(model)
     if config.method == "full":
-        return _partly_frozen(model, config)
-    adapted = peft.get_peft_model(model, _lora(model, config))
+        merged = base.with_adapter(model, is_trainable=False).merge_and_unload() if base.adapter else model
+        vars(merged).pop("peft_config", None)
+        return _partly_frozen(merged.requires_grad_(True) if base.adapter else merged, config)
+    if base.adapter:
+        return base.with_adapter(model, is_trainable=True)
+    new_ids = tokenizer_of(base.processor).convert_tokens_to_ids(list(config.new_tokens))
+    adapted = peft.get_peft_model(model, _lora(model, config, new_ids))
     if config.use_loftq and not resumes:
         channel.publish(message="Fitting the adapter to the 4-bit rounding (LoftQ)")
         _apply_loftq(model, base.weights(dtype="auto"), channel)
     return adapted
+
+
+def in_4_bits(compute_dtype: torch.dtype) -> dict[str, Any]:
+    """The keyword for loading a model so."""
+    settings = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": compute_dtype}
+    return {"quantization_config": transformers.BitsAndBytesConfig(**settings)}  # type: ignore[arg-type,unused-ignore]
+
+
+def free_memory() -> None:
+    gc.collect()
+    clear_device_cache()
 
 
 def _language_parts(model: Any) -> set[torch.nn.Module]:
@@ -66,7 +92,17 @@ def _partly_frozen(model: Any, config: FinetuneConfig) -> Any:
     return model
 
 
-def _lora(model: Any, config: FinetuneConfig) -> Any:
+def _embedding_settings(model: Any, config: FinetuneConfig, new_ids: list[int]) -> dict[str, Any]:
+    """An output layer that is tied to the embeddings stays so, and PEFT then trains both through one name."""
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    names = [next(name for name, module in model.named_modules() if module is layer) for layer in layers]
+    is_tied = layers[0].weight is layers[1].weight
+    if config.tune_embeddings:
+        return {"modules_to_save": [name.rpartition(".")[2] for name in names], "ensure_weight_tying": is_tied}
+    return {"trainable_token_indices": dict.fromkeys(names[: 2 - is_tied], new_ids)} if new_ids else {}
+
+
+def _lora(model: Any, config: FinetuneConfig, new_ids: list[int]) -> Any:
     alpha: Any = config.lora_alpha or 2 * config.lora_rank
     return peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -77,6 +113,7 @@ def _lora(model: Any, config: FinetuneConfig) -> Any:
         target_modules=_targets(model, config),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         revision=config.revision,
+        **_embedding_settings(model, config, new_ids),
     )
 
 

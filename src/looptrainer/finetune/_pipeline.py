@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -10,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeVar
-
-from accelerate.utils.memory import clear_device_cache
 
 from looptrainer import compat
 from looptrainer._checkpoint.lock import locked
@@ -22,13 +19,14 @@ from looptrainer._utils.models import tokenizer_of
 from looptrainer.finetune import _best, _export, _model, _settings, _trainer
 from looptrainer.finetune._base import PretrainedSource
 from looptrainer.finetune._callback import ProgressCallback
-from looptrainer.finetune._checks import check_installation
+from looptrainer.finetune._checks import check_installation, check_objective
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._data.prepared import PreparedData
 from looptrainer.finetune._folder import OutputFolder
 from looptrainer.finetune._layout import ADAPTER, MERGED
 from looptrainer.finetune._progress import ProgressChannel, StopRequested
 from looptrainer.finetune._trackers import trackers
+from looptrainer.finetune._trained.model import TrainedModel
 
 if TYPE_CHECKING:
     from looptrainer._diagnosis.report import CheckReport
@@ -50,12 +48,8 @@ def check(config: FinetuneConfig, channel: ProgressChannel) -> CheckReport:
         path = Path(stack.enter_context(TemporaryDirectory(prefix="looptrainer-", ignore_cleanup_errors=True)))
         trainer = _Pipeline(replace(config, report_to=(), wandb_project=None), path, channel, stack).trainer
         channel.publish(message="Trying a few steps")
-        return trainer.check()
-
-
-def free_memory() -> None:
-    gc.collect()
-    clear_device_cache()
+        report: CheckReport = trainer.check()
+        return report
 
 
 class _Pipeline:
@@ -63,16 +57,21 @@ class _Pipeline:
 
     def __init__(self, config: FinetuneConfig, path: Path, channel: ProgressChannel, stack: ExitStack) -> None:
         self._channel = channel
-        args = _trainer.arguments(config, path)
+        args = _trainer.arguments(replace(config, objective="sft"), path)
         self._ranks, self._first = Collectives(args.distributed_state), args.process_index == 0
         self._stage(lambda: stack.enter_context(locked(path)) if self._first else None)
         self._folder = folder = self._stage(lambda: OutputFolder(path, config))
-        self._config = config = folder.config
+        config = folder.config
         self._log_once = log_once = OnceLogger(self._first)
         self._base = base = self._stage(lambda: PretrainedSource(config, channel))
         folder.check_settings(base)
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="looptrainer-", ignore_cleanup_errors=True)))
         data = self._stage(lambda: PreparedData(config, base, folder.circumstances(), scratch, channel, log_once))
+        check_objective(data.objective)
+        folder.follow_data(base, data)
+        self._config = config = folder.config
+        if config.objective != "sft":
+            args = _trainer.arguments(config, path, data.summary.good_per_bad)
         folder.check_examples(data)
         if config.early_stopping and data.eval is None:
             raise UsageError("early_stopping goes by evaluations, and this job has none. Give eval_data.")
@@ -82,11 +81,11 @@ class _Pipeline:
         model = self._stage(lambda: _model.trainable(base, config, args, channel, folder.resumes))
         closing = data.template.closing_token if data.has_chats else None
         _export.align_tokens(model, tokenizer_of(base.processor), closing)
-        self._stage(lambda: folder.claim(log_once) if self._first else None)
+        self._stage(lambda: folder.claim(data.eval, log_once) if self._first else None)
         callbacks = self._stage(lambda: stack.enter_context(trackers(config, folder)) if self._first else [])
         args.ddp_find_unused_parameters = True if base.is_vision_model else None  # A batch may have no picture.
         self._progress_callback = ProgressCallback(config, channel, path, data)
-        self.trainer = _trainer.JobTrainer(
+        self.trainer = _trainer.trainer_class(config.objective)(
             config,
             self._progress_callback,
             folder.resumes,
@@ -153,10 +152,22 @@ class _Pipeline:
                 f"{chosen.loss:.4f} at step {chosen.step}. Try a lower learning_rate, or check the rows with --dry-run."
             )
 
+    def _save(self, kind: str, save: Callable[[Any, PretrainedSource, Path], None], step: int, place: Path) -> None:
+        """On the first process. Under FSDP it has only shards, so the model is loaded from its checkpoint."""
+        trainer = self.trainer
+        if trainer.is_fsdp_enabled:
+            saved = TrainedModel(
+                self._folder.path / f"checkpoint-{step}", None, self._config.trust_remote_code, self._config.hub_token
+            )
+            model = saved.load(for_export=True)
+        else:
+            model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+        save(model, self._base, place)
+        (place / "README.md").write_text(self._folder.card(kind, step, trainer.state.log_history), encoding="utf-8")
+
     def _write_models(self, chosen: _best.Choice) -> str:
         """Returns where they are, in words. A merged model that is there already is kept in step with the adapter."""
         folder, trainer, is_lora = self._folder, self.trainer, self._config.method == "lora"
-        model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
         writers = {ADAPTER: ("adapter", _export.save_adapter)} if is_lora else {}
         if not is_lora or self._config.merge or folder.has_merged_model:
             writers[MERGED] = "merged model" if is_lora else "model", _export.save_whole
@@ -164,7 +175,7 @@ class _Pipeline:
         for kind, (name, save) in writers.items():
             self._channel.publish(message=f"Writing the {name}")
             places.append((name, folder.place_of(kind)))
-            write = partial(folder.write_model, kind, chosen.step, partial(save, model, self._base))
+            write = partial(folder.write_model, kind, chosen.step, partial(self._save, kind, save, chosen.step))
             self._ranks.run_and_gather(write if self._first else lambda: None)
         where = " and the ".join(f"{name} is in {place}" for name, place in places)
         if not chosen.is_best:

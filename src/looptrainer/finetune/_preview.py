@@ -22,7 +22,7 @@ from looptrainer._utils.logging import OnceLogger
 from looptrainer._utils.models import tokenizer_of
 from looptrainer.finetune import _settings
 from looptrainer.finetune._base import PretrainedSource
-from looptrainer.finetune._checks import check_installation
+from looptrainer.finetune._checks import check_installation, check_objective
 from looptrainer.finetune._config import FinetuneConfig, output_folder
 from looptrainer.finetune._data.collators import IGNORED
 from looptrainer.finetune._data.prepared import PreparedData
@@ -59,6 +59,7 @@ def previewed(config: FinetuneConfig, channel: ProgressChannel, first_rows: int 
             (real := OutputFolder(output_folder(config), config)).check_settings(base)
             folder = real
         data = PreparedData(config, base, folder.circumstances(first_rows), Path(scratch), channel, log_once)
+        check_objective(data.objective)
         preview = Preview(folder.config, base, data, first_rows)
         if folder.resumes and first_rows is None:
             with warned_of():
@@ -66,6 +67,11 @@ def previewed(config: FinetuneConfig, channel: ProgressChannel, first_rows: int 
                 folder.check_length(preview.steps, log_once)
                 log_once.info(f"The job would resume the run in {folder.path}.")
         yield preview
+
+
+def _short(text: str) -> str:
+    half = _CHARACTERS // 2
+    return printable(text if len(text) <= _CHARACTERS else f"{text[:half]} ... {text[-half:]}")
 
 
 def _statistics(lengths: NDArray[Any]) -> dict[str, int]:
@@ -86,6 +92,7 @@ class Preview:
         plan = _settings.plan(config, rows, processes)
         self.steps = plan.max_steps
         self._summary: dict[str, Any] = {
+            "objective": data.objective,
             "formats": counts.formats,
             "chat_template": data.template.origin if data.has_chats else None,
             "max_length": base.max_length,
@@ -98,6 +105,7 @@ class Preview:
                 "duplicates": len(index) - len(np.unique(index["hash"])),
                 "dropped_empty": counts.empty,
                 "dropped_bad": counts.bad,
+                "avoided": counts.avoided,
                 "dropped_truncated": counts.too_long,
                 "truncated": counts.shortened,
                 "split": counts.split_up,
@@ -120,26 +128,33 @@ class Preview:
         for trained, span in groupby(pairs, lambda pair: pair[0] != IGNORED):
             yield trained, self._tokenizer.decode([token for _, token in span], clean_up_tokenization_spaces=False)
 
+    def _avoided(self, row: dict[str, Any]) -> str:
+        """A pair's rejected answer, or one with a bad verdict."""
+        bad = [label for label in row["labels"] if label != IGNORED] if row["good"] is False else row["rejected"]
+        return self._tokenizer.decode(bad, clean_up_tokenization_spaces=False) if bad else ""
+
     def write_json(self, file: TextIO) -> None:
         """Write the summary and then the examples, one at a time so that they needn't fit in memory."""
         file.write(json.dumps(self._summary, indent=2).removesuffix("\n}") + ',\n  "examples": [')
         separator = ""
         for split, store in (("train", self._data.train), ("eval", self._data.eval or ())):
             for row in store:
-                trained = [text for is_trained, text in self._spans(row) if is_trained]
+                trained = [text for is_trained, text in self._spans(row) if is_trained and row["good"] is not False]
                 example = {"split": split, "text": row["text"], "trained": trained, "tokens": row["length"]}
+                example |= {"avoided": avoided} if (avoided := self._avoided(row)) else {}
                 file.write(f"{separator}\n    {json.dumps({**example, 'images': len(row['images'])})}")
                 separator = ","
         file.write("\n  ]\n}\n")
 
     def show(self, console: Console) -> None:
         for number, row in enumerate(islice(self._data.train, _SHOWN), 1):
-            console.print(Text(f"Example {number} ({row['length']} tokens; those in [[ ]] are trained)", "bold"))
+            fate, colour = ("avoided", "red") if row["good"] is False else ("trained", "green")
+            console.print(Text(f"Example {number} ({row['length']} tokens; those in [[ ]] are {fate})", "bold"))
             shown = Text()
             for trained, whole in self._spans(row):
-                half = _CHARACTERS // 2
-                text = printable(whole if len(whole) <= _CHARACTERS else f"{whole[:half]} ... {whole[-half:]}")
-                shown.append(f"[[{text}]]" if trained else text, "green" if trained else "dim")
+                shown.append(f"[[{_short(whole)}]]" if trained else _short(whole), colour if trained else "dim")
+            if row["rejected"]:
+                shown.append(f"\nand preferred to [[{_short(self._avoided(row))}]]", "red")
             shown.rstrip()
             console.print(shown, end="\n\n", soft_wrap=True)
         table = Table.grid(padding=(0, 2))
@@ -154,6 +169,8 @@ class Preview:
         return {
             **({"Read": f"only the first {counted(first)} of each file, so the job will differ"} if first else {}),
             "Format": ", ".join(summary["formats"]),
+            "Objective": summary["objective"].upper()
+            + (f", with {counted(rows['avoided'], 'bad answer')}" if rows["avoided"] else ""),
             "Chat template": _TEMPLATES[summary["chat_template"]],
             "Training": counted(rows["train"])
             + (f", {rows['duplicates']:,} of them duplicates" if rows["duplicates"] else "")

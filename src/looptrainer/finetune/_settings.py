@@ -21,15 +21,17 @@ def as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
 
 
+def weights_in(folder: Path) -> str:
+    files = sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")])
+    return f"weights {zlib.crc32(json.dumps(list(map(manifest.sampled_checksum, files))).encode()):08x}"
+
+
 def fixed_settings(config: FinetuneConfig) -> dict[str, Any]:
     """The settings that a resume must not change, as they were given."""
     settings = {item.name: getattr(config, item.name) for item in fields(config) if item.metadata["fixed"]}
     # A local model is identified by its weights, as folders get moved.
     if (model := Path(config.model).expanduser()).is_dir():
-        files = sorted([*model.glob("*.safetensors"), *model.glob("pytorch_model*.bin")])
-        settings["model"] = (
-            f"weights {zlib.crc32(json.dumps(list(map(manifest.sampled_checksum, files))).encode()):08x}"
-        )
+        settings["model"] = weights_in(model)
     return settings
 
 
@@ -39,7 +41,8 @@ def resolved(given: Mapping[str, Any], default_max_length: int) -> dict[str, Any
     settings: dict[str, Any] = {item.name: item.default for item in fields(FinetuneConfig) if item.metadata["fixed"]}
     settings |= given
     settings |= {
-        "learning_rate": learning_rate(settings["learning_rate"], settings["method"]),
+        "learning_rate": learning_rate(settings["learning_rate"], settings["method"], settings["objective"]),
+        "objective": settings["objective"].replace("auto", "sft"),
         "lora_alpha": settings["lora_alpha"] or 2 * settings["lora_rank"],
         "max_length": settings["max_length"] or default_max_length,
         "warmup_ratio": settings["warmup_ratio"] or 0,

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import copy
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
+import trl
 from transformers import PrinterCallback
-from trl.trainer.sft_config import SFTConfig
-from trl.trainer.sft_trainer import SFTTrainer
 
 from looptrainer import compat
 from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.errors import UsageError
+from looptrainer._utils.models import tokenizer_of
 from looptrainer.finetune._best import EarlyStopping, SaveAtBest, set_scores_aside
 from looptrainer.finetune._callback import ProgressCallback
 from looptrainer.finetune._config import FinetuneConfig, learning_rate
@@ -20,6 +22,13 @@ from looptrainer.finetune._data.collators import real_tokens
 from looptrainer.options import LoopOptions
 from looptrainer.run import Run
 from looptrainer.trainer import LoopTrainer
+
+if TYPE_CHECKING:
+    _Trainer = LoopTrainer
+else:  # It comes before TRL's class among the bases, and LoopTrainer after.
+    _Trainer = object
+
+_TRL_NAMES = {"sft": "SFT", "dpo": "DPO", "kto": "KTO"}
 
 
 def precision(config: FinetuneConfig) -> str:
@@ -33,11 +42,16 @@ def precision(config: FinetuneConfig) -> str:
     return "bf16" if torch.version.hip or torch.cuda.get_device_capability()[0] >= 8 else "fp16"
 
 
-def arguments(config: FinetuneConfig, folder: Path) -> Any:
-    """Build the `SFTConfig`, which joins the process group. It holds no token, as each checkpoint has a copy."""
-    chosen = precision(config)
+def arguments(config: FinetuneConfig, folder: Path, good_per_bad: float = 1) -> Any:
+    """Build TRL's arguments, which joins the process group. They hold no token, as each checkpoint has a copy."""
+    chosen, objective = precision(config), config.objective.replace("auto", "sft")
+    own: dict[str, Any] = (
+        {"dataset_kwargs": {"skip_prepare_dataset": True}} if objective == "sft" else {"beta": config.beta}
+    )
+    if objective == "kto":  # Good and bad answers weigh the same in all, however many there are of each.
+        own |= {"undesirable_weight": max(good_per_bad, 1), "desirable_weight": max(1 / good_per_bad, 1)}
     return compat.job_arguments(
-        SFTConfig,
+        getattr(trl, f"{_TRL_NAMES[objective]}Config"),
         output_dir=str(folder),
         bf16=chosen == "bf16",
         fp16=chosen == "fp16",
@@ -45,7 +59,7 @@ def arguments(config: FinetuneConfig, folder: Path) -> Any:
         per_device_train_batch_size=config.batch_size,
         per_device_eval_batch_size=config.batch_size,
         gradient_accumulation_steps=config.gradient_accumulation_steps,
-        learning_rate=learning_rate(config.learning_rate, config.method),
+        learning_rate=learning_rate(config.learning_rate, config.method, objective),
         warmup_steps=config.warmup_steps or config.warmup_ratio or 0,
         optim=config.optimizer,
         lr_scheduler_type="constant_with_warmup" if config.scheduler == "constant" else config.scheduler,
@@ -63,12 +77,23 @@ def arguments(config: FinetuneConfig, folder: Path) -> Any:
         dataloader_pin_memory=torch.cuda.is_available(),
         remove_unused_columns=False,
         max_length=None,
-        dataset_kwargs={"skip_prepare_dataset": True},
+        **own,
+        **(compat.sharding_arguments() if config.fsdp else {}),
     )
 
 
-class JobTrainer(SFTTrainer, LoopTrainer):
-    """TRL's `SFTTrainer` on `LoopTrainer`'s loop, reporting to a job's `ProgressCallback`."""
+@cache
+def trainer_class(objective: str) -> Any:
+    """TRL's trainer for this objective, on `LoopTrainer`'s loop."""
+    return type(
+        "JobTrainer",
+        (JobMethods, getattr(trl, f"{_TRL_NAMES[objective]}Trainer"), LoopTrainer),
+        {"__module__": __name__},
+    )
+
+
+class JobMethods(_Trainer):
+    """What a job adds to any of TRL's trainers. It reports to the job's `ProgressCallback`."""
 
     def __init__(
         self,
@@ -87,15 +112,27 @@ class JobTrainer(SFTTrainer, LoopTrainer):
         trained = (each for each in parts["model"].parameters() if each.requires_grad and config.method == "lora")
         adapter = [(each, each.data) for each in trained]
         stopping = [EarlyStopping(config.early_stopping)] if config.early_stopping else []
+        compat.expose_head_bias(parts["model"])
+        if config.objective != "sft":
+            parts["processing_class"] = tokenizer_of(parts["processing_class"])
+            # TRL would load the reference again by its name, without new tokens or a login.
+            if config.method == "full":
+                parts["ref_model"] = copy.deepcopy(parts["model"]).requires_grad_(False).eval()
         super().__init__(callbacks=[SaveAtBest(), *stopping, *callbacks, progress_callback], **parts)
         for parameter, values in adapter:
             if parameter.dtype != values.dtype:
                 parameter.data = values.to(parameter.device)
-        if compat.has_sharding_back_end(self):
-            raise UsageError("A job runs on one device or under DDP. Launch it without FSDP and DeepSpeed.")
+        _check_sharding(self, config)
         self.remove_callback(PrinterCallback)
         self.register_state("job", progress_callback)
         self._progress_callback = progress_callback
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """The job has tokenized it. Only `SFTTrainer` has an argument to say so."""
+        return dataset
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """TRL would write one at each save. The job writes its own with the model."""
 
     def init_state(self, run: Run) -> None:
         read = self._loop_parts.resumed.read_registered
@@ -108,3 +145,18 @@ class JobTrainer(SFTTrainer, LoopTrainer):
         batches, labels = super().get_batch_samples(*args, **kwargs)
         self._progress_callback.tokens += sum(Collectives(self.accelerator).gather(sum(map(real_tokens, batches))))
         return batches, labels
+
+
+def _check_sharding(trainer: LoopTrainer, config: FinetuneConfig) -> None:
+    """FSDP may also have been asked for by `accelerate launch`."""
+    if compat.splits_layers(trainer):
+        raise UsageError("A job runs on one device, under DDP or under FSDP. Launch it without DeepSpeed.")
+    if config.fsdp and not trainer.is_fsdp_enabled:
+        raise UsageError("fsdp needs GPUs, and this job has found none. Drop it.")
+    if trainer.is_fsdp_enabled:
+        if config.load_in_4bit:
+            raise UsageError("A 4-bit model can't be sharded. Launch it without FSDP, or drop load_in_4bit.")
+        if config.optimizer == "sgd":
+            raise UsageError("torch can't resume plain SGD under FSDP. Choose another optimizer, such as adamw_torch.")
+        # The model is written from a checkpoint, so that must hold it whole.
+        trainer.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")

@@ -7,6 +7,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from looptrainer._utils.errors import UsageError, exit_status
@@ -19,7 +20,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "overrides", nargs="*", metavar="KEY=VALUE", help="Hydra's: key=value changes, +key=value adds, ~key removes"
     )
-    parser.add_argument("--resume", metavar="DIR", help="go on with the run in this folder")
+    parser.add_argument("-m", "--multirun", action="store_true", help="run each combination, as of key=1,2 other=a,b")
+    parser.add_argument("--resume", metavar="DIR", help="go on with the run or the sweep in this folder")
     parser.add_argument(
         "--auto-resume", action="store_true", help="go on with the config's own run if it has begun, as after a requeue"
     )
@@ -32,34 +34,58 @@ def execute(program: str, kind: Callable[[], Any], options: argparse.Namespace) 
     """Run the command and return its exit status. `kind()` returns the launcher's class, which is imported late."""
 
     def work() -> int:
-        if options.resume is not None:
-            overrides = options.overrides
-            if options.config is not None:  # A resume takes no config file, so this is the first override.
-                overrides = [options.config, *overrides]
-            launcher = kind().resume(options.resume, overrides, allow_changes=options.allow_changes)
-        elif options.config is None or options.allow_changes:
+        resumed, overrides = options.resume and Path(options.resume).expanduser().absolute(), options.overrides
+        if resumed and options.config is not None:  # A resume takes no config file, so this is the first override.
+            overrides = [options.config, *overrides]
+        if not resumed and (options.config is None or options.allow_changes):
             raise UsageError("Give a config file, or --resume DIR. --allow-changes is for a resume.")
+        if (resumed / "sweep.json").exists() if resumed else options.multirun:
+            return _sweep(program, kind(), resumed, overrides, options)
+        if resumed:
+            launcher = kind().resume(options.resume, overrides, allow_changes=options.allow_changes)
         else:
-            launcher = kind()(options.config, options.overrides)
-        if options.check and not options.dump_config:
-            return _shown(launcher.check())
-        if options.dump_config:
-            sys.stdout.write(launcher.dump_config())
-        else:
-            _train(program, launcher, options.auto_resume)
+            launcher = kind()(options.config, overrides)
+        if options.dump_config or options.check:
+            return _look_at([launcher], options)
+        _train(program, launcher, options.auto_resume)
         return 0
 
     return exit_status(program, work)
 
 
-def _shown(report: Any) -> int:
-    """Print a check's report, and return the command's exit status."""
+def _look_at(launchers: list[Any], options: argparse.Namespace) -> int:
+    """For `--dump-config` and `--check`."""
     from looptrainer._utils.distributed import leave_group
 
+    if options.dump_config:
+        sys.stdout.write("---\n".join(each.dump_config() for each in launchers))
+        return 0
+    reports = [launchers.pop(0).check() for _ in range(len(launchers))]  # Each model is freed before the next.
     if os.environ.get("RANK", "0") == "0":
-        print(report)
+        print(*reports, sep="\n\n")
     leave_group()
-    return 0 if report.ok else 1
+    return 0 if all(report.ok for report in reports) else 1
+
+
+def _sweep(program: str, kind: Any, resumed: Path | None, overrides: list[str], options: argparse.Namespace) -> int:
+    from looptrainer._utils.distributed import leave_group
+    from looptrainer.launch._sweep import Sweep
+
+    if resumed:
+        sweep = Sweep.of_folder(kind, resumed, overrides, options.allow_changes)
+    else:
+        sweep = Sweep.of_config(kind, options.config, overrides)
+    if options.dump_config or options.check:
+        return _look_at([sweep.runs.pop(0).launcher for _ in range(len(sweep.runs))], options)
+    try:
+        sweep.run()
+    finally:
+        if os.environ.get("RANK", "0") == "0" and (sweep.folder / "sweep.json").exists():
+            print(f"\n{sweep.table()}\n\nThe runs are in {sweep.folder}")
+            if not sweep.is_finished:
+                print(f"Go on with: {program} --resume {shlex.quote(str(sweep.folder))}")
+    leave_group()
+    return 1 if any(run.failed for run in sweep.runs) else 0
 
 
 def _train(program: str, launcher: Any, auto_resume: bool) -> None:

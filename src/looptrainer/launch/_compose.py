@@ -2,93 +2,71 @@
 
 from __future__ import annotations
 
-import io
+import itertools
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, cast
 
-import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra._internal.utils import create_config_search_path
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.plugins import Plugins
-from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
-from hydra.plugins.config_source import ConfigLoadError, ConfigResult
-from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
 from looptrainer import compat
 from looptrainer._utils.errors import UsageError, nearest
-from looptrainer._utils.logging import OnceLogger
-from looptrainer._utils.text import opened
+from looptrainer._utils.yaml_files import MOST_BYTES
+from looptrainer.launch import _hydra
 from looptrainer.launch._tree import Tree, children, leaves, mapped
 
 Resolvers = Mapping[str, Callable[..., Any]]
+_KEY = re.compile(r"\$\{\s*([\w.]+)\s*\}")
 _ENV = re.compile(r"\boc\.env(?=\s*:)")
-
-
-class _FileSource(FileConfigSource):
-    """Reads config files. Hydra's reader needs UTF-8 and `.yaml`, and misses `@package` after a byte-order mark."""
-
-    @staticmethod
-    def scheme() -> str:
-        return "looptrainer"
-
-    def _find(self, name: str) -> Path | None:
-        stem = name.removesuffix(".yaml")
-        paths = (Path(self.path, each) for each in (f"{stem}.yaml", f"{stem}.yml", stem))
-        return next(filter(Path.is_file, paths), None)
-
-    def is_config(self, config_path: str) -> bool:
-        return self._find(config_path) is not None
-
-    def load_config(self, config_path: str) -> ConfigResult:
-        if (path := self._find(config_path)) is None:
-            raise ConfigLoadError(f"Config not found: {Path(self.path, config_path)}")
-        try:
-            with opened(path, None, OnceLogger(enabled=False)) as file:
-                text = file.read()
-            config = OmegaConf.load(io.StringIO(text))
-        except (yaml.YAMLError, OmegaConfBaseException, OSError, RecursionError) as error:
-            raise UsageError(f"{path} is not valid YAML: {error}".replace('in "<file>", ', "at ")) from None
-        return ConfigResult(self.provider, self.full_path(), config, self._get_header_dict(text))
-
-
-def _load(path: Path, overrides: Sequence[str]) -> DictConfig:
-    """Compose the config. `hydra.compose` can't be used, as it fails in a program that has initialised Hydra."""
-    setup_globals()
-    Plugins.instance().register(_FileSource)
-    loader = ConfigLoaderImpl(create_config_search_path(f"{_FileSource.scheme()}://{path.parent}"))
-    return loader.load_configuration(path.name, list(overrides), RunMode.RUN)
 
 
 def _composed(path: Path, overrides: Sequence[str]) -> DictConfig:
     if not path.is_file():
         raise UsageError(f"There is no file {path}.{nearest(path.name, (each.name for each in path.parent.glob('*')))}")
     try:
-        return _load(path, overrides)
+        return _hydra.load(path, overrides)
     except (HydraException, OmegaConfBaseException, ValueError) as error:
         if isinstance(error, UsageError):
             raise
         message = str(error).partition("\nConfig search path:")[0].strip()
         if found := re.match(r"Could not (?:override|delete from config\.) '([^']+)'", message):
             with suppress(HydraException):
-                known = _unresolved(_load(path, []))
+                known = _unresolved(_hydra.load(path, []))
                 message += "\n" + nearest(found[1], (key for key, _ in leaves(known) if key[:6] != "hydra.")).strip()
         raise UsageError(f"{path.name}: {message.strip()}") from None
 
 
 def _unresolved(config: DictConfig) -> Tree:
     return cast("Tree", OmegaConf.to_container(config))
+
+
+def _refuse_explosion(path: Path, written: Tree) -> None:
+    """Interpolations can multiply as aliases do. Those that name a key from the top are followed here."""
+    texts, below = {key: str(value) for key, value in leaves(written)}, defaultdict(list)
+    for key in texts:
+        for outer in itertools.accumulate(key.split("."), "{}.{}".format):
+            below[outer].append(key)
+
+    @cache
+    def size(name: str) -> int:
+        own = [texts[key] for key in below.get(name, ())]
+        return sum(len(text) + 8 + sum(map(size, _KEY.findall(text))) for text in own)
+
+    with suppress(RecursionError):  # OmegaConf names a key that refers to itself.
+        if sum(map(size, map(str, written))) > 2 * MOST_BYTES:
+            raise UsageError(
+                f"With its interpolations written out, {path.name} is larger than {2 * MOST_BYTES // 1024} KB."
+            )
 
 
 def _deferred(name: str, path: str) -> str:
@@ -152,6 +130,7 @@ class Composed:
 def compose(path: Path, overrides: Sequence[str], resolvers: Resolvers) -> Composed:
     """Compose and resolve the config at `path`. Any mistake in it raises `UsageError`."""
     config = _composed(path, overrides)
+    _refuse_explosion(path, {key: node for key, node in _unresolved(config).items() if key != "hydra"})
     hydra, later = HydraConfig.instance(), {name: partial(_deferred, name) for name in ("built", "plan")}
     with compat.hydra_config_set(hydra, OmegaConf.masked_copy(config, ["hydra"])), _registered({**resolvers, **later}):
         with open_dict(config):

@@ -24,9 +24,9 @@ from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.errors import UsageError
 from looptrainer._utils.logging import logger
 from looptrainer._with_loop import with_loop
-from looptrainer.launch import _attach, _checks, _command, _redaction, _schedule
+from looptrainer.launch import _attach, _checks, _command, _data_digest, _redaction, _schedule
 from looptrainer.launch._run_config import Folder, RunConfig, StoredConfig
-from looptrainer.launch._targets import Signature, locate, unknown_keys_refused
+from looptrainer.launch._targets import Signature, locate, mistakes_refused
 from looptrainer.launch._tree import as_yaml, escaped, leaves, mapped, reference
 from looptrainer.trainer import LoopTrainer
 
@@ -149,12 +149,15 @@ class Launcher:
                 return steps
 
             finished = ranks.run_and_gather(lambda: claim() if first else None)[0]
+            self._build_parts()
+            if finished is None:
+                ranks.run_and_gather(lambda: run_config.check_data(self._data_digest()) if first else None)
             trainer = self._whole_trainer()
             if finished is None:
-                trainer.train(resume_from_checkpoint="auto")
+                loss = getattr(trainer.train(resume_from_checkpoint="auto"), "training_loss", None)
                 trainer.save_model()
                 steps = trainer.state.global_step, trainer.state.max_steps
-                ranks.run_and_gather(lambda: run_config.mark_finished(*steps) if first else None)
+                ranks.run_and_gather(lambda: run_config.mark_finished(*steps, loss) if first else None)
             else:
                 self._load_finished(trainer, finished)
             scored = finished is not None and ranks.gather((run_config.folder / "eval_results.json").exists())[0]
@@ -172,6 +175,7 @@ class Launcher:
             args = self.built("args")
             args.output_dir, args.push_to_hub = scratch, False  # Building a trainer makes its folder and repository.
             args.report_to = []
+            self._build_parts()
             return self._whole_trainer().check()
 
     # For the stages to call
@@ -210,7 +214,7 @@ class Launcher:
         Returns:
             The object, or `None` if the config doesn't have the key.
         """
-        return self._instantiate(self.config.get(key), arguments or None)
+        return self._instantiate(self.config.get(key), arguments or None, key=key)
 
     # The stages
 
@@ -373,11 +377,19 @@ class Launcher:
 
     # Helpers
 
-    def _whole_trainer(self) -> LoopTrainer:
+    def _build_parts(self) -> None:
+        """All but the model, which takes longest."""
         parts = {name: self.built(name) for name in _checks.PARTS if name != "model"}
         _checks.check_built(self._run_config.config, parts)
         for name, size in _checks.batch_sizes(parts).items():
             setattr(parts["args"], name, size)
+
+    def _data_digest(self) -> str:
+        key = "train_dataset" if self.built("train_dataloader") is None else "train_dataloader"
+        dataset = self.built(key) if key == "train_dataset" else self.built(key).dataset
+        return _data_digest.digest(dataset, [self.config.get(name) for name in ("train_dataset", "train_dataloader")])
+
+    def _whole_trainer(self) -> LoopTrainer:
         trainer, private = self.build_trainer(), self._run_config.storable.private
         self._attach_parts(trainer)
         _redaction.redact_arguments(trainer.args, private)
@@ -414,10 +426,12 @@ class Launcher:
             found = found[step] if isinstance(found, Mapping) else getattr(found, step)
         return found
 
-    def _instantiate(self, node: Any, arguments: Mapping[str, Any] | None = None, target: Any = None) -> Any:
+    def _instantiate(
+        self, node: Any, arguments: Mapping[str, Any] | None = None, target: Any = None, key: str = ""
+    ) -> Any:
         """Build a node of the config. Built objects bypass OmegaConf, which would copy lists and unpack dataclasses."""
 
-        def prepared(key: str, value: Any) -> Any:
+        def prepared(_: str, value: Any) -> Any:
             if found := reference(value):
                 referred = self._referred(found[1], found[2])
                 return {"_target_": f"{__name__}._called", "function": lambda: referred}
@@ -427,13 +441,15 @@ class Launcher:
             return self._referred(found[1], found[2]) if (found := reference(node)) else node
         ready = mapped(node, prepared)
         if isinstance(node, list) or (target is None and "_target_" not in ready):
-            return hydra.utils.instantiate(ready, _convert_="all")
+            with mistakes_refused(None, node, key):
+                return hydra.utils.instantiate(ready, _convert_="all")
         # The target is called here, so that its errors are not wrapped in Hydra's.
         placeholder = {} if target is None else {"_target_": "builtins.dict"}  # Hydra takes a target only by its name.
-        make = hydra.utils.instantiate({"_convert_": "all", **ready, "_partial_": True, **placeholder})
+        with mistakes_refused(None, node, key):
+            make = hydra.utils.instantiate({"_convert_": "all", **ready, "_partial_": True, **placeholder})
         if target is not None:
             make = partial(target, *make.args, **make.keywords)
         if ready.get("_partial_") and arguments is None:
             return make
-        with unknown_keys_refused(make.func, node):
+        with mistakes_refused(make.func, node, key):
             return make(**arguments or {})

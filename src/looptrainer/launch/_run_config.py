@@ -13,6 +13,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from looptrainer._checkpoint import catalog
+from looptrainer._checkpoint.lock import locked
 from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.errors import UsageError
 from looptrainer._utils.logging import logger
@@ -56,6 +57,7 @@ class RunConfig:
             raise TypeError(f"overrides must be a list, such as [{overrides!r:.80}].")
         path, stored = Path(source).expanduser().absolute(), source if isinstance(source, StoredConfig) else None
         self._has_record, self._changes = stored is not None, list[str]()
+        self._allows_changes = stored is not None and stored.allow_changes
         self._record: dict[str, Any] = {
             "launcher": launcher,
             "working_dir": os.getcwd(),
@@ -114,6 +116,34 @@ class RunConfig:
             )
         return None if self._changes else finished
 
+    def awaits_training(self) -> bool:
+        """For a sweep. A run that ended before it had been evaluated has that left to do."""
+        self.resume_if_begun()
+        is_scored = (self.folder / "eval_results.json").exists() or not self.config.keys() & {
+            "eval_dataset",
+            "eval_dataloader",
+        }
+        return self.finished_steps() is None or not is_scored
+
+    def reserve(self, processes: int) -> None:
+        """Store a run that has not begun, so that its sweep can be resumed from the folders alone."""
+        if not self._has_record:
+            with locked(self.folder):
+                self.store(processes)
+
+    def check_data(self, digest: str) -> None:
+        """After `store`. Refuse to go on from a checkpoint with other training data."""
+        if self._record.get("data", digest) != digest and catalog.has_checkpoint(self.folder):
+            if not self._allows_changes:
+                raise UsageError(
+                    "The training data has changed since this run began, which would change its result. Put the old "
+                    f"data back, or give --resume {self.folder} --allow-changes."
+                )
+            logger.warning("The training data has changed since this run began.")
+            self._record["changes"] = [*self._record["changes"], "the training data"]
+        self._record["data"] = digest
+        _record.write(self.folder, None, self._record)
+
     @contextmanager
     def entered(self) -> Iterator[None]:
         """Use the working folder and import path that the run began with, as long as those folders exist."""
@@ -150,10 +180,10 @@ class RunConfig:
         self._changes = []
         _record.write(self.folder, config, self._record)
 
-    def mark_finished(self, step: int, max_steps: int) -> None:
+    def mark_finished(self, step: int, max_steps: int, train_loss: float | None) -> None:
         """Record that the run has finished, unless it stopped early with a checkpoint to resume from."""
         if step >= max_steps or catalog.last_step(self.folder) != step:
-            _record.write(self.folder, None, {**self._record, "finished": [step, max_steps]})
+            _record.write(self.folder, None, {**self._record, "finished": [step, max_steps], "train_loss": train_loss})
 
 
 def _stored_config(stored: StoredConfig) -> Any:

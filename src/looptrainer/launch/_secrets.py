@@ -38,6 +38,13 @@ def may_be_secret(name: str) -> bool:
     return bool(_MAY_BE_SECRET.search(name))
 
 
+def is_private(key: str, value: str) -> bool:
+    """Whether an override's value must stay out of a folder's name and of a table."""
+    in_environment = (os.environ[name] for name in os.environ if is_secret_variable(name))
+    has_variable = any(len(secret) >= _LONG_ENOUGH and secret in value for secret in in_environment)
+    return is_secret(key) or bool(_SECRET_PATTERN.search(value)) or has_variable
+
+
 def occurs_in(secret: str, text: str) -> bool:
     return secret == text or (secret in text and (len(secret) >= _LONG_ENOUGH or f"//{secret}@" in text))
 

@@ -15,17 +15,31 @@ from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from importlib.metadata import packages_distributions
 from inspect import Parameter
+from pathlib import Path
 from typing import Any
 
 import torch
+from hydra.errors import InstantiationException
 from hydra.utils import get_object
 
 from looptrainer import compat
 from looptrainer._utils.errors import UsageError, nearest
-from looptrainer.launch._tree import reference
+from looptrainer.launch._tree import leaves, reference
 from looptrainer.trainer import LoopTrainer
 
 SPECIAL = ("_target_", "_args_", "_partial_", "_convert_", "_recursive_")
+_NOT_TAKEN = re.compile(r"(?:unexpected keyword argument|doesn't have an?) '(\w+)'")
+_NOT_THERE = re.compile(r"not a local folder|[Rr]epo id must|doesn't exist|[Cc]an't load|couldn't connect|not found")
+# `from_pretrained` takes these through `**kwargs`.
+_USUAL_KEYWORDS = (
+    "dtype",
+    "torch_dtype",
+    "num_labels",
+    "attn_implementation",
+    "device_map",
+    "trust_remote_code",
+    "revision",
+)
 _LIKE_DEFAULT: dict[type, list[Any]] = {bool: [bool, str], int: [float], float: [float]}
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", list: "a list", dict: "a dict"}
 
@@ -149,17 +163,53 @@ class Signature:
 
 
 @contextmanager
-def unknown_keys_refused(target: Any, node: Mapping[Any, Any]) -> Iterator[None]:
-    """Turn the `TypeError` for a key of `node` that `target` passed on through `**kwargs` into a `UsageError`."""
+def mistakes_refused(target: Any, node: Any, key: str) -> Iterator[None]:
+    """While the part `key` is built: name the key behind a missing file, or behind a keyword that nothing takes."""
     try:
         yield
-    except TypeError as error:
-        found = re.search(r"unexpected keyword argument '(\w+)'", str(error))
-        known = Signature(target).parameters
-        if not found or found[1] not in node or found[1] in known:
+    except Exception as raised:
+        error = raised.__cause__ or raised if isinstance(raised, InstantiationException) else raised
+        message = _wrong_keyword(target, node, key, error) or _wrong_file(node, key, error)
+        if message is None and isinstance(error, UsageError):
+            message = f"{key}: {error}" if key else str(error)
+        if message is None:
             raise
-        name = node.get("_target_") or target.__name__
-        raise UsageError(f"{found[1]} is not a key of {name}.{nearest(found[1], known)}") from error
+        raise UsageError(message) from error
+
+
+def _wrong_keyword(target: Any, node: Any, key: str, error: BaseException) -> str | None:
+    """A target may pass a key on through `**kwargs`, so only what gets it in the end can refuse it."""
+    found = _NOT_TAKEN.search(str(error)) if isinstance(error, (TypeError, ValueError)) else None
+    paths = {
+        path[: match.end()]
+        for path, _ in leaves(node, key)
+        if found and (match := re.search(rf"(^|\.){found[1]}(?=\.|$)", path))
+    }
+    known = [*(Signature(target).parameters if target else ()), *_USUAL_KEYWORDS]
+    if not found or not paths or (found[1] in known and found[1] not in _USUAL_KEYWORDS):
+        return None
+    name = node.get("_target_") or target.__name__ if target else "its target"
+    return f"{min(paths, key=len)} is not a key of {name}.{nearest(found[1], set(known) - {found[1]})}"
+
+
+def _wrong_file(node: Any, key: str, error: BaseException) -> str | None:
+    said = str(error).strip()
+    is_missing = isinstance(error, (OSError, ValueError)) and (
+        isinstance(error, FileNotFoundError) or _NOT_THERE.search(said)
+    )
+    if not (is_missing and key):
+        return None
+    texts = [
+        (path, value) for path, value in leaves(node, key) if isinstance(value, str) and not path.endswith("_target_")
+    ]
+    named = [
+        (path, value)
+        for path, value in texts
+        if os.path.basename(value.rstrip("/")) in said and not os.path.exists(value)
+    ]
+    path, value = max(named, key=lambda each: len(each[1]), default=(key, ""))
+    beside = (each.name for each in Path(value).parent.glob("*")) if value else ()
+    return f"{path}: {value or 'a file'} can't be found.{nearest(Path(value).name, beside)} ({said:.300})"
 
 
 def _plain(kind: Any) -> Any:

@@ -73,6 +73,21 @@ def test_the_row_and_the_module_are_named(spoil, place, caplog):
     assert "w31" not in str(trainer.state.log_history)
 
 
+def test_a_micro_batch_without_labels_is_not_blamed(caplog):
+    case = trapped(lambda values: values / 0).but(subclass=in_order)
+    rows = case.extras(None)["train_dataset"]
+    for row in rows[12:16]:
+        row["labels"] = [-100] * len(row["labels"])
+    case.train(LoopTrainer)
+    assert "micro-batch 2 of 3, row 17 of the dataset" in said(caplog)[0]
+
+
+def test_a_failure_to_explain_does_not_end_the_run(caplog, monkeypatch):
+    monkeypatch.setattr(bad_step, "_in_words", lambda *arguments: 1 / 0)
+    assert trapped(lambda values: values / 0).train(LoopTrainer).state.global_step == 3
+    assert "ZeroDivisionError" in said(caplog)[0]
+
+
 def test_the_error_has_the_place_but_not_the_text():
     case = trapped(lambda values: values / 0).but(subclass=in_order)
     with pytest.raises(RuntimeError, match=r"at step 2\. It is in micro-batch 2 of 3, row 17 of the dataset") as caught:
@@ -85,7 +100,10 @@ def test_the_text_stays_out_of_a_console_that_a_tracker_uploads(caplog, monkeypa
     monkeypatch.setattr(sys.modules["swanlab"], "__spec__", types.SimpleNamespace(origin=None), raising=False)
     trapped(lambda values: values / 0).train(LoopTrainer)
     assert "w31" not in caplog.text
-    assert "row 17: w31 w31" in Path("out/_bad_rows.log").read_text()
+    path = Path(re.search(r"text is in (\S+),", caplog.text)[1])
+    assert "row 17: w31 w31" in path.read_text()
+    assert Path("out").resolve() not in path.parents
+    path.unlink()
 
 
 @pytest.mark.parametrize("options", [{}, {"dataloader_num_workers": 2}, {"data_seed": 3}])
@@ -140,7 +158,7 @@ def test_a_spike_is_explained_and_the_run_stays_exact(caplog, monkeypatch):
     explained, plain = case.train(Counting), without_replay()
     (message,) = said(caplog)
     assert message.startswith("The loss spikes at step 12, to ")
-    assert "micro-batch 2 of 2, row 70 of the dataset. It begins in the gradient that reaches the output of" in message
+    assert "micro-batch 2 of 2, row 70 of the dataset. It is in the batch's 'labels' already" in message
     assert same_weights(explained, plain)
     assert history(explained) == history(plain)
     assert explained.calls == plain.calls

@@ -5,6 +5,7 @@ import random
 import sys
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 import toy
@@ -482,3 +483,56 @@ def test_several_processes_check_the_labels_only():
         return same_weights(after, case.train(LoopTrainer)), len(reports[0].problems), len(reports[0].not_checked)
 
     assert on_two_ranks(work) == [(True, 1, 4)] * 2
+
+
+def test_hooks_flags_and_numpy_generators_are_put_back():
+    class Hooks(transformers.TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **_):
+            Path(args.output_dir, "notes.txt").write_text("")
+            model.lm_head.weight.register_hook(lambda gradient: gradient / 10)
+
+        def on_step_begin(self, args, state, control, **_):
+            assert not state.global_step or "loss" in state.log_history[-1]
+
+    class Flagged(LoopTrainer):
+        has_begun = False
+
+        def optimizer_step(self, run, window):
+            type(self).has_begun = bool(self.noise.rand())
+            super().optimizer_step(run, window)
+
+    trainer = given(CAUSAL, callbacks=lambda: [Hooks()]).but(logging_steps=1).build(Flagged)
+    trainer.noise = numpy.random.RandomState(0)
+    assert "Accumulation" not in (report := trainer.check()).not_checked, report
+    assert not trainer.model.lm_head.weight._backward_hooks
+    assert (Flagged.has_begun, trainer.noise.rand()) == (False, numpy.random.RandomState(0).rand())
+
+
+def test_an_iterator_of_the_trainer_s_is_not_read():
+    trainer = CAUSAL.build(LoopTrainer)
+    trainer.second_stream = iter(range(9))
+    assert "self.second_stream is an iterator" in trainer.check().not_checked["Resuming"]
+
+
+def test_an_optimizer_that_is_never_stepped_is_named():
+    class Forgets(LoopTrainer):
+        def init_state(self, run):
+            super().init_state(run)
+            self.scale = torch.nn.Parameter(torch.ones(()))
+            self.second = torch.optim.SGD([self.scale], lr=0.1)
+
+        def loss_and_metrics(self, model, inputs):
+            return model(**inputs).loss * self.scale, {}
+
+    assert any("optimizer of self.scale changed nothing" in each for each in checked(CAUSAL, Forgets).problems)
+
+
+def test_a_loss_that_never_shifts_and_labels_out_of_place_are_named():
+    class Copies(LoopTrainer):
+        def loss_and_metrics(self, model, inputs):
+            labels = inputs.pop("labels")
+            return cross_entropy(model(**inputs).logits.transpose(1, 2), labels), {}
+
+    assert "predict itself" in only_problem(checked(with_rows(ended), Copies))
+    moved = with_rows(lambda index, ids: {"input_ids": [7, 8, 9, *ids, 1], "labels": [*ids, 1, -100, -100, -100]})
+    assert "not the token at their place" in only_problem(checked(moved))

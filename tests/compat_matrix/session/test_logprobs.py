@@ -146,10 +146,17 @@ BAD = {
     "takes beta, not 'bta'": lambda session, rows: session.forward_backward(rows, "dpo", bta=1),
     "groups of 2, but there are 3": lambda session, rows: session.forward_backward(rows[:3], "dpo"),
     "row 0 has none. Did you mean 'advantage'": lambda session, rows: session.forward_backward(
-        [{**ROWS[0], "old_logprobs": 0, "advantage": 1}], "ppo"
+        [{**ROWS[0], "old_logprobs": rows[0]["old_logprobs"], "advantage": 1}], "ppo"
     ),
     "one for each of its": lambda session, rows: session.forward_backward(
         [{**rows[0], "weights": [1] * 50}], "cross_entropy"
+    ),
+    "this loss needs one for each": lambda session, rows: session.forward([{**rows[0], "old_logprobs": -9}], "ppo"),
+    "shifted already": lambda session, rows: session.forward(
+        [{"input_ids": [3, 4, 5, 6], "labels": [4, 5, 6, -100]}], "cross_entropy"
+    ),
+    "metric 'all' must be one": lambda session, rows: session.forward_backward_custom(
+        rows, lambda rows, logprobs: (logprobs[0].sum(), {"all": torch.cat(logprobs)})
     ),
     "NaN or inf": lambda session, rows: session.forward_backward([{**rows[0], "advantages": math.nan}], "ppo"),
     "has the token 99": lambda session, rows: session.forward_backward([{"input_ids": [1, 99]}], "cross_entropy"),
@@ -390,3 +397,87 @@ def test_sampling_is_part_of_an_exact_resume():
     again.load_state("state")
     assert step(again) == step(session) != first
     assert torch.equal(flat(again.model), flat(session.model))
+
+
+@BOTH
+def test_logprobs_are_found_where_trainer_copies_its_inputs(base, monkeypatch):
+    """It does so on `cpu:0`, which is the device of several processes without a GPU."""
+    session, expected = opened(CASE, base), plain_logprobs(CASE.model(), ROWS)
+    monkeypatch.setattr(type(session._trainer.args), "device", torch.device("cpu", 0))
+    assert_close(session.forward_backward(ROWS).logprobs, expected)
+    assert_close(session.forward_backward_custom(ROWS, lambda rows, found: torch.cat(found).mean()).logprobs, expected)
+
+
+@BOTH
+def test_forward_does_not_count_padding_on_the_left(base):
+    config = transformers.GPT2Config(
+        vocab_size=32, n_positions=40, n_embd=16, n_layer=1, n_head=2, initializer_range=0.5
+    )
+    model, rows = transformers.GPT2LMHeadModel(config), [[3, 4, 5, 6], [7, 8]]
+    ids = torch.tensor([rows[0], [0, 0, *rows[1]]])
+    session = opened(given(CASE, model=lambda: model), base)
+    expected = plain_logprobs(model, [{"input_ids": each, "labels": each} for each in rows])
+    assert_close(session.forward({"input_ids": ids, "attention_mask": ids.ne(0).long()}).logprobs, expected)
+
+
+def test_a_policy_that_is_its_own_reference_has_no_margin_under_dropout():
+    session = opened(CASE.but(dropout=0.5))
+    found = zip(ROWS, session.forward(ROWS).logprobs, strict=True)
+    rows = [{**row, "ref_logprobs": own.sum(), "old_logprobs": own, "advantages": [1]} for row, own in found]
+    assert session.forward_backward(rows, "dpo").metrics["margin"] == pytest.approx(0, abs=1e-6)
+    assert session.forward_backward(rows, "ppo").metrics["ratio"] == pytest.approx(1, abs=1e-6)
+    assert session.forward_backward(ROWS, "cross_entropy").loss != pytest.approx(session.forward(ROWS).loss, abs=1e-6)
+
+
+def test_a_lack_of_memory_cuts_no_pair():
+    def at_most_three(module, args):
+        if len(args[0]) > 3:
+            raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+
+    rows = with_columns(CASE, ROWS[:6])
+    session = opened(CASE.but(per_device_train_batch_size=6), looping(split_on_oom=True))
+    session.model.model.embed_tokens.register_forward_pre_hook(at_most_three)
+    with pytest.raises(RuntimeError, match="needs its rows together"):
+        session.forward_backward(ROWS, lambda model, batch: model(batch["input_ids"]).logits.std(), together=True)
+    session.forward_backward(rows, "dpo", beta=0.5)
+    session.optim_step()
+    assert error(CASE, session.model, stepped(CASE.model(), rows, "dpo")[0]) < 1e-4
+
+
+def test_custom_calls_count_by_their_rows_and_draw_anew():
+    def mean_of_sums(rows, logprobs):
+        draws.append(torch.rand(()).item())
+        return -torch.stack([each.sum() for each in logprobs]).mean()
+
+    short, draws = [{"input_ids": [5, token], "labels": [-100, token]} for token in (6, 7)], []
+    session, model = opened(CASE), CASE.model()
+    for rows in (short, ROWS):
+        session.forward_backward_custom(rows, mean_of_sums)
+    session.optim_step()
+    assert draws[0] != draws[1]
+    trained = list(model.parameters())
+    descend(trained, gradients_of(mean_of_sums(None, plain_logprobs(model, [*short, *ROWS])), trained))
+    assert error(CASE, session.model, model) < 1e-4
+
+
+def test_an_adapter_may_have_the_name_of_a_layer():
+    def session():
+        model = CASE.model()
+        config = peft.LoraConfig(r=2, target_modules=["q_proj"])
+        (model := peft.get_peft_model(model, config, adapter_name="mine")).add_adapter("0", config)
+        return TrainingSession(given(CASE, model=lambda: model).build(LoopTrainer), adapter="mine")
+
+    (first := session()).forward_backward(ROWS)
+    first.optim_step()
+    first.save_state("state")
+    (second := session()).load_state("state")
+    assert torch.equal(torch.cat(first.forward(ROWS).logprobs), torch.cat(second.forward(ROWS).logprobs))
+
+
+def test_samples_after_a_soft_prompt_agree_with_forward():
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    session = opened(CASE.but(wrap=lambda model: peft.get_peft_model(model, config)))
+    samples = [group[0] for group in session.sample([[3, 4, 5, 6], [6]], max_tokens=3)]
+    assert_close(
+        [each.logprobs for each in samples], session.forward([each.row() for each in samples], "cross_entropy").logprobs
+    )

@@ -32,6 +32,28 @@ def text_batch(rows: Rows, padding: int) -> dict[str, torch.Tensor]:
     return {**batch, "position_ids": _padded(positions, 0)}
 
 
+def preference_batch(rows: Rows, padding: int) -> Any:
+    """By TRL's collators. KTO estimates its divergence on each prompt with its neighbour's answer."""
+    from trl.trainer import dpo_trainer, kto_trainer  # TRL is slow to import, and a dry run doesn't need it.
+
+    prompts = [row["input_ids"][: row["labels"].count(IGNORED)] for row in rows]
+    answers = [row["input_ids"][len(prompt) :] for row, prompt in zip(rows, prompts, strict=True)]
+    collator: Any = kto_trainer.DataCollatorForUnpairedPreference
+    columns = {
+        "completion_ids": answers,
+        "KL_completion_ids": answers[-1:] + answers[:-1],
+        "label": [row["good"] for row in rows],
+    }
+    if rows[0]["rejected"]:
+        collator = dpo_trainer.DataCollatorForPreference
+        columns = {"chosen_ids": answers, "rejected_ids": [row["rejected"] for row in rows]}
+    examples = [
+        {"prompt_ids": prompt, **{key: values[n] for key, values in columns.items()}}
+        for n, prompt in enumerate(prompts)
+    ]
+    return collator(pad_token_id=padding)(examples)
+
+
 def real_tokens(batch: Mapping[str, Any]) -> int:
     if "attention_mask" in batch:
         return int(batch["attention_mask"].count_nonzero())

@@ -28,6 +28,7 @@ class Example:
         continues: The text is a part of a document, and doesn't end it.
         keywords: Those for the chat template.
         left_out: What the row holds and the example doesn't, in words.
+        is_good: The row's verdict on its answer, if it has one.
     """
 
     text: str | None = None
@@ -37,18 +38,19 @@ class Example:
     tools: list[Any] | None = None
     keywords: Mapping[str, Any] = field(default_factory=dict)
     left_out: set[str] = field(default_factory=set)
+    is_good: bool | None = None
 
 
 class ExampleBuilder:
-    def __init__(self, config: FinetuneConfig) -> None:
-        self._config, self._ignored = config, ignored_names(config)
+    def __init__(self, config: FinetuneConfig, keeps_bad: bool) -> None:
+        self._config, self._ignored, self._keeps_bad = config, ignored_names(config), keeps_bad
 
     def example(self, record: Record, found: Format) -> Example:
         """Every column of the row reaches the example, is named in its `left_out`, or raises."""
         layout, example = found.layout(record.values), Example(continues=record.continues)
         values = {role: record.values[name] for role, name in layout.roles.items()}
         if "verdict" in values:
-            self._require_good(layout.roles["verdict"], values["verdict"])
+            example.is_good = self._verdict(layout.roles["verdict"], values["verdict"])
         try:
             if "text" in values and "image" not in values:
                 example.text = _needed(values, "text")
@@ -62,11 +64,11 @@ class ExampleBuilder:
         _account_for_unused(example, record.values, layout.unused)
         return example
 
-    def _require_good(self, column: str, verdict: Any) -> None:
+    def _verdict(self, column: str, verdict: Any) -> bool | None:
         if cells.is_empty(verdict):
-            return
+            return None
         # A `label` of 0 or 1 may as well be a class.
-        is_clear = plain_name(column) != "label" or "verdict" in (self._config.columns or {})
+        is_clear = self._keeps_bad or plain_name(column) != "label" or "verdict" in (self._config.columns or {})
         is_good = cells.truth(verdict) if is_clear or str(verdict).strip().lower() in ("true", "false") else None
         if is_good is None:
             raise RowError(
@@ -74,8 +76,9 @@ class ExampleBuilder:
                 f"that, give --columns verdict={column}. To learn it, give --columns completion={column}. To train on "
                 f"every answer, give --ignore {column}."
             )
-        if not is_good:
+        if not (is_good or self._keeps_bad):
             raise BadAnswer(column)
+        return is_good
 
     def _fill_chat(self, example: Example, values: Mapping[str, Any], record: Record, layout: Layout) -> None:
         reader, images = TurnReader(self._ignored, example.left_out), cells.listed(values.get("image"))

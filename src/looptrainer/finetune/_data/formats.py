@@ -134,7 +134,7 @@ class Format:
             return None
         if name in _PREFERENCES:
             better = "give --columns completion=chosen" if "chosen" in name else f"give --ignore {name}"
-            return f"A job doesn't train on preferences. To learn the better answers only, {better}"
+            return f"DPO needs both chosen and rejected, in every row. To imitate the better answers, {better}"
         role = _MEANINGFUL[name]
         if role == "context" and "messages" in self.needed:
             return f"Put it into the turns, or leave it out with --ignore {name}"
@@ -209,10 +209,15 @@ def _dismissed(config: FinetuneConfig, needed: Mapping[str, str]) -> frozenset[s
     return frozenset(names)
 
 
+def fits(names: Sequence[str], config: FinetuneConfig) -> bool:
+    return _matching(names, config) is not None
+
+
 def known_columns(names: Sequence[str], config: FinetuneConfig) -> int:
     """How many of these columns a format would use, which tells a header from a title."""
     if (found := _matching(names, config)) is None:
-        return 0
+        of_pairs = {*_PREFERENCES, *(plain_name((config.columns or {}).get(role, role)) for role in _PREFERENCES[:2])}
+        return count if (count := len(of_pairs.intersection(map(plain_name, names)))) > 1 else 0
     usable = {*found.needed.values(), *found.in_template, *(n for known in found.optional.values() for n in known)}
     return len(usable.intersection(map(plain_name, names)))
 
@@ -236,8 +241,8 @@ def detect(names: Iterable[str], config: FinetuneConfig) -> Format:
         has_prompt = not set(plain).isdisjoint(_PROMPTS)
         fix = "completion=chosen" if has_prompt else "messages=chosen, or text=chosen if it is a plain text"
         raise RowError(
-            f"the columns ({listed}) are of preference pairs, which a job doesn't train on. To learn the better "
-            f"answers, give --columns {fix}."
+            f"the columns ({listed}) are of preference pairs. DPO needs both chosen and rejected, in every file. "
+            f"To imitate the better answers, give --columns {fix}."
         )
     raise RowError(
         f"the columns ({listed}) are of no known format. Say which to use, as in "

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import datetime
-import hashlib
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +17,14 @@ from looptrainer._utils.models import tokenizer_of
 from looptrainer.finetune._base import PretrainedSource
 from looptrainer.finetune._config import FinetuneConfig, as_tuple, output_folder
 from looptrainer.finetune._data import collators, files, held_out
-from looptrainer.finetune._data.cache import ExampleCache
+from looptrainer.finetune._data.examples import ExampleReader
 from looptrainer.finetune._data.sources import Source, Table
-from looptrainer.finetune._data.split_reader import SplitReader
 from looptrainer.finetune._data.store import ExampleStore
-from looptrainer.finetune._data.summary import Summary, counted
-from looptrainer.finetune._data.template import Template
-from looptrainer.finetune._data.tokens import Encoder
+from looptrainer.finetune._data.summary import counted
 from looptrainer.finetune._progress import ProgressChannel
 
 HELD_OUT = "held out"
 _FEWEST_EVAL_ROWS = 16
-# The fields of the config that decide which examples a row becomes. The template's are a part of its text.
-READING = "columns", "ignore", "prompt_template", "system_prompt", "chat_template_kwargs", "encoding"
-_TOKENIZING = "completions_only", "packing", "processor_options"
 
 
 @dataclass(frozen=True)
@@ -57,6 +49,7 @@ class PreparedData:
 
     Attributes:
         summary: That of the training split. Its counts include the rows that were then held out.
+        objective: What they are for: sft, dpo or kto.
         eval_origin: Where the evaluation rows came from, in words.
         overlap: How many evaluation examples are among the training examples too.
     """
@@ -71,17 +64,19 @@ class PreparedData:
         log_once: OnceLogger,
     ) -> None:
         self._config, self._base, self._circumstances = config, base, circumstances
-        self._channel, self._log_once = channel, log_once
+        self._log_once = log_once
         self._custom_collator = _resolved(config.data_collator)
-        self._cache = ExampleCache(config.cache and circumstances.first_rows is None, scratch, channel, log_once)
+        self._reader = reader = ExampleReader(
+            config, base, circumstances.started, circumstances.first_rows, scratch, channel, log_once
+        )
         others = [output_folder(config), *as_tuple(config.eval_data or ()), config.model]
-        source = self._source(config.data, config.subset, others)
+        source = reader.source(config.data, config.subset, others)
         split = self._training_split(source)
         tables, named = source.tables(split), self._named(source, split)
-        self.template = Template(base.processor, config, circumstances.started)
-        encoder = Encoder(base.processor, base.is_vision_model, self.template, config, base.max_length)
-        self._reader = SplitReader(encoder, config, channel, log_once)
-        self.train, self.summary = self._examples(tables)
+        self.template, (self.train, self.summary) = reader.template, reader.read(tables)
+        self.objective = reader.objective
+        if self.objective == "kto" and config.batch_size < 2:
+            raise UsageError("KTO compares the answers of a micro-batch. Give a batch_size of 2 or more.")
         self.summary.report("training", base.max_length, log_once)
         if self.template.origin == "fallback" and self.has_chats:
             log_once.warn("The model has no chat template, so turns are headed '### User:' and '### Assistant:'.")
@@ -94,11 +89,7 @@ class PreparedData:
 
     @property
     def has_chats(self) -> bool:
-        return self.summary.formats != ["text"]
-
-    def _source(self, names: Any, subset: str | None, excluded: Sequence[Any]) -> Source:
-        paths = [Path(each).expanduser().resolve() for each in excluded]
-        return Source(names, subset, paths, self._config, self._channel, self._log_once)
+        return not {*self.summary.formats} <= {"text", "pairs of text"}
 
     def _training_split(self, source: Source) -> str:
         if self._config.split or len(source.splits) > 1:
@@ -113,27 +104,6 @@ class PreparedData:
             self._log_once.warn(f"Not trained on, by their names: {names}. To change that, give --split {everything}.")
         return split
 
-    # Reading
-
-    def _examples(self, tables: list[Table]) -> tuple[ExampleStore, Summary]:
-        def ingredients() -> list[Any]:
-            self._channel.publish(message=f"Reading {tables[0].name}")
-            return [self._how_rows_are_read, *((table.name, table.identity()) for table in tables)]
-
-        write = partial(self._reader.write, tables, first_rows=self._circumstances.first_rows)
-        return self._cache.get(ingredients, write)
-
-    @cached_property
-    def _how_rows_are_read(self) -> list[Any]:
-        config, processor, tokenizer = self._config, self._base.processor, tokenizer_of(self._base.processor)
-        rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else repr((tokenizer, tokenizer.get_vocab()))
-        return [
-            {name: getattr(config, name) for name in (*READING, *_TOKENIZING)},
-            (self._base.max_length, bool(config.data_collator), self.template.origin, self.template.source),
-            (hashlib.sha256(rules.encode()).hexdigest(), tokenizer.special_tokens_map, tokenizer("a b").input_ids),
-            None if processor is tokenizer else (processor.to_dict(), processor.image_processor.to_dict()),
-        ]
-
     # Evaluation
 
     def _named(self, source: Source, trained: str) -> list[Table]:
@@ -142,10 +112,9 @@ class PreparedData:
             if config.eval_split in trained.split("+"):
                 raise UsageError(f"eval_split is {config.eval_split!r}, which is trained on. Name another split.")
             return source.tables(config.eval_split) if config.eval_split else []
-        eval_source = self._source(config.eval_data, None, [output_folder(config), config.model])
-        fitting = [name for name in files.EVAL_SPLITS if name in eval_source.splits and not eval_source.is_files]
-        splits = [config.eval_split] if config.eval_split else fitting[:1] or eval_source.splits
-        return [table for name in splits for table in eval_source.tables(name)]
+        return self._reader.evaluation_tables(
+            config.eval_data, config.eval_split, [output_folder(config), config.model]
+        )
 
     def _choose_evaluation(self, source: Source, trained: str, named: list[Table]) -> None:
         has_held_out = self._circumstances.has_held_out
@@ -171,7 +140,7 @@ class PreparedData:
             )
 
     def _evaluate_on(self, tables: list[Table], fewest: int) -> bool:
-        (store, summary), name = self._examples(tables), ", ".join(table.name for table in tables)
+        (store, summary), name = self._reader.read(tables), ", ".join(table.name for table in tables)
         if max(summary.read, len(store)) < min(fewest, self._circumstances.first_rows or fewest):
             self._log_once.warn(f"{name} is not used: it has under {fewest} rows. Name it to evaluate on it anyway.")
             return False
@@ -183,7 +152,7 @@ class PreparedData:
         whole, is_format_1 = self.train, self._circumstances.holds_out_as_format_1
         if len(whole) < held_out.FEWEST_ROWS:
             self._log_once.warn(
-                f"There is no evaluation, as {counted(len(whole), 'example')} are too few to hold some out."
+                f"There is no evaluation, as none can be held out of only {counted(len(whole), 'example')}."
             )
             return
         train, held = (held_out.hold_out_as_format_1 if is_format_1 else held_out.hold_out)(whole, self._config.seed)
@@ -200,9 +169,13 @@ class PreparedData:
     def datasets(self) -> tuple[Any, Any]:
         """The training and the evaluation dataset. The second is never packed, so its loss is the same either way."""
         train = self.train.dataset(self._base.max_length if self._config.packing else None)
+        if self.objective == "kto":  # TRL reads it in order, and the file may have all the good answers first.
+            train = train.shuffle(self._config.seed, keep_in_memory=True)
         return train, self.eval.dataset() if self.eval else None
 
     def collate(self, rows: collators.Rows) -> Any:
+        if self.objective != "sft":
+            return collators.preference_batch(rows, tokenizer_of(self._base.processor).pad_token_id)
         rows = [{"images": [], **row} for row in rows]
         if self._custom_collator is not None:
             return collators.custom_batch(rows, self._custom_collator)

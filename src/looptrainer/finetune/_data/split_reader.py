@@ -10,8 +10,8 @@ from pathlib import Path
 from looptrainer._utils.errors import UsageError
 from looptrainer._utils.logging import OnceLogger
 from looptrainer.finetune._config import FinetuneConfig
-from looptrainer.finetune._data import files, formats, store
-from looptrainer.finetune._data.conversations import ExampleBuilder
+from looptrainer.finetune._data import files, formats, preferences, store
+from looptrainer.finetune._data.conversations import Example, ExampleBuilder
 from looptrainer.finetune._data.records import BadAnswer, EmptyRow, Record, RowError, check_size
 from looptrainer.finetune._data.sources import Table
 from looptrainer.finetune._data.summary import Summary, counted
@@ -20,7 +20,7 @@ from looptrainer.finetune._data.workers import in_parallel
 from looptrainer.finetune._progress import ProgressChannel
 
 _ROWS_PER_TASK, _PICTURES_PER_TASK, _BYTES_PER_TASK = 256, 8, 2**20
-Task = tuple[formats.Format, list[Record]]
+Task = tuple[list[formats.Format], list[Record]]  # A pair has two formats, one for each of its answers.
 
 
 class _Recorder(OnceLogger):
@@ -40,9 +40,10 @@ class _Recorder(OnceLogger):
 
 class SplitReader:
     def __init__(
-        self, encoder: Encoder, config: FinetuneConfig, channel: ProgressChannel, log_once: OnceLogger
+        self, encoder: Encoder, config: FinetuneConfig, objective: str, channel: ProgressChannel, log_once: OnceLogger
     ) -> None:
-        self._encoder, self._builder, self._config = encoder, ExampleBuilder(config), config
+        self._encoder, self._config, self._objective = encoder, config, objective
+        self._builder = ExampleBuilder(config, keeps_bad=objective == "kto")
         self._channel, self._log_once = channel, log_once
         self._ignores_split = "split" in formats.ignored_names(config)
 
@@ -71,7 +72,7 @@ class SplitReader:
                 self._check_split_column(record, splits)
                 if found is None:
                     found = self._detect(table, record, summary, log_once)
-                    most = _PICTURES_PER_TASK if "image" in found.layout(record.values).roles else most
+                    most = _PICTURES_PER_TASK if "image" in found[0].layout(record.values).roles else most
             except RowError as error:
                 raise error.at(record.where) from None
             records.append(record)
@@ -93,16 +94,35 @@ class SplitReader:
                 "their own, or use them all with --ignore split."
             )
 
-    def _detect(self, table: Table, record: Record, summary: Summary, log_once: OnceLogger) -> formats.Format:
-        found = formats.detect(record.values, self._config)
-        layout = found.layout(record.values)
-        used = [*layout.roles.items(), *(("context", name) for name in layout.contexts)]
-        log_once.info(
-            f"{table.name} is read as {found.name}: {', '.join(f'{role}={name!r:.40}' for role, name in used)}."
+    def _detect(self, table: Table, record: Record, summary: Summary, log_once: OnceLogger) -> list[formats.Format]:
+        config, objective = self._config, self._objective
+        if objective == "auto" and preferences.pair_columns(list(record.values), config):
+            raise preferences.HasPairs
+        found = (
+            preferences.pair_formats(record.values, config)
+            if objective == "dpo"
+            else [formats.detect(record.values, config)]
         )
-        if found.name not in summary.formats:
-            summary.formats.append(found.name)
+        layout, name = found[0].layout(record.values), f"{'pairs of ' * (objective == 'dpo')}{found[0].name}"
+        if objective == "kto" and "verdict" not in layout.roles:
+            raise RowError("KTO needs a verdict on each answer. Name its column with --columns verdict=NAME.")
+        used = [*layout.roles.items(), *(("context", name) for name in layout.contexts)]
+        log_once.info(f"{table.name} is read as {name}: {', '.join(f'{role}={name!r:.40}' for role, name in used)}.")
+        if name not in summary.formats:
+            summary.formats.append(name)
         return found
+
+    def _encoded(self, record: Record, found: list[formats.Format]) -> tuple[Example, Encoded]:
+        examples = [self._builder.example(record, each) for each in found]
+        first, *second = map(self._encoder.encode, examples)
+        if self._objective == "kto":
+            return examples[0], preferences.judged(first, examples[0].is_good)
+        if not second:
+            return examples[0], first
+        # Each of a pair's two readings leaves the other's column out.
+        used = {f"the column {name!r:.40}" for each in found for name in each.layout(record.values).roles.values()}
+        examples[0].left_out = (examples[0].left_out | examples[1].left_out) - used
+        return examples[0], preferences.paired(first, *second)
 
     def _encode(self, task: Task) -> tuple[store.Chunk, Summary]:
         """This may run in another process."""
@@ -110,8 +130,8 @@ class SplitReader:
         summary, left_out, rows = Summary(read=len(records)), Counter[str](), list[Encoded]()
         for record in records:
             try:
-                example = self._builder.example(record, found)
-                rows.append(row := self._encoder.encode(example))
+                example, row = self._encoded(record, found)
+                rows.append(row)
             except EmptyRow as reason:
                 summary.empty += 1
                 summary.first_empty.append(f"{record.where}: {reason}")
@@ -123,8 +143,9 @@ class SplitReader:
             except RowError as error:
                 raise error.at(record.where) from error.__cause__
             left_out.update(example.left_out)
+            summary.avoided += example.is_good is False and bool(row.examples)
             summary.split_up += len(row.examples) > 1
-            summary.longest = max(summary.longest, row.length if example.text is None else 0)
+            summary.longest = max(summary.longest, row.length if example.text is None or len(found) > 1 else 0)
             if not row.examples:
                 summary.too_long += 1
                 summary.first_too_long.append(record.where)

@@ -27,6 +27,8 @@ _SCHEMA = pa.schema(
         "text": pa.string(),
         "chat": pa.string(),
         "images": pa.list_(_PICTURE),
+        "rejected": _NUMBERS,  # For DPO, the other answer to the same prompt.
+        "good": pa.bool_(),  # For KTO, the verdict.
     }
 )
 # For each example: a hash of all that training depends on, one that its duplicates share, and three counts.
@@ -45,7 +47,8 @@ def as_chunk(rows: Iterable[Encoded]) -> Chunk:
     for row in rows:
         for example in row.examples:
             labels, sums = example["labels"], array("q", [image["sum"] for image in example["images"]]).tobytes()
-            own = _hash(array("i", example["input_ids"] + labels).tobytes() + sums)
+            preference = example.get("rejected", [example["good"]] if "good" in example else [])
+            own = _hash(array("i", example["input_ids"] + labels + preference).tobytes() + sums)
             # Texts that differ only in case and spacing are duplicates.
             group = _hash("".join((row.opening or example["text"]).casefold().split()).encode() + sums)
             index.append((own, group, example["length"], len(labels) - labels.count(IGNORED), len(example["images"])))
@@ -71,20 +74,20 @@ class ExampleStore:
     """
 
     def __init__(self, folder: Path, positions: NDArray[Any] | None = None) -> None:
-        self._folder, self._positions = folder, positions
+        self.folder, self._positions = folder, positions
         index = np.load(folder / _INDEX_FILE, allow_pickle=False)
         self.index: NDArray[Any] = index if positions is None else index[positions]
 
     def select(self, chosen: NDArray[np.bool_]) -> ExampleStore:
         positions = np.flatnonzero(chosen)
-        return ExampleStore(self._folder, positions if self._positions is None else self._positions[positions])
+        return ExampleStore(self.folder, positions if self._positions is None else self._positions[positions])
 
     def __len__(self) -> int:
         return len(self.index)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         start = 0
-        with pa.OSFile(str(self._folder / _EXAMPLES)) as file:
+        with pa.OSFile(str(self.folder / _EXAMPLES)) as file:
             for batch in pa.ipc.open_stream(file):
                 wanted, end = batch, start + len(batch)
                 if (positions := self._positions) is not None:
@@ -104,13 +107,25 @@ class ExampleStore:
             digest.update(json.dumps([row["input_ids"], row["labels"], [i["sum"] for i in row["images"]]]).encode())
         return digest.hexdigest()
 
+    def copy_to(self, folder: Path, most: int) -> None:
+        """Write up to `most` examples, evenly spread, to a new folder."""
+        folder.mkdir()
+        spread = self.spread(most)
+        write(
+            folder,
+            ((pa.RecordBatch.from_pylist([row], _SCHEMA), spread.index[n : n + 1]) for n, row in enumerate(spread)),
+        )
+
+    def spread(self, most: int) -> ExampleStore:
+        return self.select(np.isin(np.arange(len(self)), np.linspace(0, len(self) - 1, min(most, len(self))).round()))
+
     def picture_paths(self) -> Iterator[str]:
         if self.index["pictures"].any():
             yield from (image["path"] for row in self for image in row["images"] if image["path"])
 
-    def dataset(self, pack_to: int | None = None) -> datasets.Dataset:
+    def dataset(self, pack_to: int | None = None, in_memory: bool = False) -> datasets.Dataset:
         """A memory-mapped dataset of the examples. With `pack_to`, they are packed to that length in a new file."""
-        dataset = datasets.Dataset.from_file(str(self._folder / _EXAMPLES))
+        dataset = datasets.Dataset.from_file(str(self.folder / _EXAMPLES), in_memory=in_memory)
         dataset = dataset if self._positions is None else dataset.select(self._positions, keep_in_memory=True)
         if pack_to is None:
             return dataset if self.index["pictures"].any() else dataset.remove_columns("images")

@@ -22,6 +22,7 @@ class Summary:
     Attributes:
         read: The rows that were read. Those that were dropped are `empty`, `bad` or `too_long`.
         shortened, lost_answers: The chats whose last answers don't fit, and how many answers those are.
+        avoided: The bad answers that are kept, for KTO.
         split_up: The rows that have become several examples.
         longest: The tokens of the longest chat.
         left_out: For each thing that rows hold and their examples don't, in words, the number of those rows.
@@ -37,6 +38,7 @@ class Summary:
     too_long: int = 0
     shortened: int = 0
     lost_answers: int = 0
+    avoided: int = 0
     split_up: int = 0
     longest: int = 0
     left_out: dict[str, int] = field(default_factory=dict)
@@ -47,8 +49,14 @@ class Summary:
     formats: list[str] = field(default_factory=list)
     messages: list[tuple[str, bool]] = field(default_factory=list)
 
+    @property
+    def good_per_bad(self) -> float:
+        """Of the answers that KTO gets. It is 1 if all are of one kind."""
+        good = self.read - self.empty - self.too_long - self.avoided
+        return good / self.avoided if good and self.avoided else 1
+
     def add(self, later: Summary) -> None:
-        for name in ("read", "empty", "bad", "too_long", "shortened", "lost_answers", "split_up"):
+        for name in ("read", "empty", "bad", "too_long", "shortened", "lost_answers", "avoided", "split_up"):
             setattr(self, name, getattr(self, name) + getattr(later, name))
         self.longest = max(self.longest, later.longest)
         # Rows may each have keys of their own, so the rarest things are forgotten.

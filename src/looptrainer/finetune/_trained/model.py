@@ -1,0 +1,143 @@
+"""`TrainedModel`: find a trained model from any of its run's folders, and load it."""
+
+from __future__ import annotations
+
+import datetime
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from looptrainer._checkpoint import catalog, files, manifest
+from looptrainer._utils.errors import UsageError, nearest
+from looptrainer._utils.models import tokenizer_of
+from looptrainer.finetune import _card, _export, _model, _settings
+from looptrainer.finetune._base import PretrainedSource
+from looptrainer.finetune._config import FinetuneConfig
+from looptrainer.finetune._data.examples import READING
+from looptrainer.finetune._data.template import Template
+from looptrainer.finetune._folder import read_record
+from looptrainer.finetune._layout import ADAPTER, CHAT_SETTINGS, MERGED, RECORD
+from looptrainer.finetune._progress import ProgressChannel
+
+_FROM_SETTINGS = "max_length", "processor_options", "load_in_4bit"
+
+
+def _has_model(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("adapter_config.json", "config.json"))
+
+
+class TrainedModel:
+    """Construction loads no weights.
+
+    Attributes:
+        run: The job's folder, if the model is in one.
+        record: Its `finetune.json`. An exported model has only what a chat needs of that.
+        folder: The one with the weights. Of a run, that is its adapter, or its whole model, or its last checkpoint.
+        step: That of the weights, if it is known.
+    """
+
+    def __init__(
+        self,
+        given: str | Path,
+        base_model: str | None = None,
+        trust_remote_code: bool = False,
+        token: str | None = None,
+    ) -> None:
+        path = Path(given).expanduser().absolute()
+        if not path.is_dir():
+            beside = (each.name for each in path.parent.glob("*") if each.is_dir())
+            raise UsageError(f"There is no folder {given}.{nearest(path.name, beside)}")
+        is_part = path.name in (ADAPTER, MERGED) or catalog.step_of(path) is not None
+        self.run = next((each for each in (path, *[path.parent] * is_part) if (each / RECORD).is_file()), None)
+        self.record = read_record(self.run) if self.run else self._exported_record(path)
+        self.folder, self.step = self._weights_in(path)
+        self._base_model, self._channel = base_model, ProgressChannel([])
+        data, settings = self.record.get("data", {}), self.record.get("settings", {})
+        options = {name: data.get(name) for name in READING} | {name: settings.get(name) for name in _FROM_SETTINGS}
+        chosen: dict[str, Any] = {name: value for name, value in options.items() if value}
+        self.config = FinetuneConfig(
+            model=self.folder, data=path, trust_remote_code=trust_remote_code, hub_token=token, **chosen
+        )
+        self.source = PretrainedSource(self.config, self._channel, base_model)
+        if self.source.adapter is not None:
+            self._require_same_base(self.source.name)
+
+    @staticmethod
+    def _exported_record(path: Path) -> dict[str, Any]:
+        saved = manifest.read_json(path / CHAT_SETTINGS)
+        saved = saved if isinstance(saved, dict) else {}
+        data = {name: saved.get(name) for name in ("system_prompt", "chat_template_kwargs")}
+        return {"data": data, "has_chats": saved.get("has_chats", True)}
+
+    def _weights_in(self, path: Path) -> tuple[Path, int | None]:
+        models = self.record.get("models", {})
+        written = [
+            (self.run / (kind if models[kind]["folder"] != "." else ""), models[kind]["step"])
+            for kind in (ADAPTER, MERGED)
+            if self.run and kind in models
+        ]
+        if path == self.run:
+            last = catalog.last_step(path)
+            found = next((each for each in written if _has_model(each[0])), (path / f"checkpoint-{last}", last))
+        else:
+            found = path, dict(written).get(path, catalog.step_of(path))
+        if not _has_model(found[0]) or (catalog.step_of(found[0]) is not None and not catalog.is_checkpoint(found[0])):
+            cause = "Its job has not saved one yet." if self.run else "Give the output folder of looptrainer finetune."
+            raise UsageError(f"{path} has no complete model or adapter. {cause}")
+        return found
+
+    def _require_same_base(self, name: str) -> None:
+        then = self.record.get("base_weights")
+        if then and Path(name).is_dir() and _settings.weights_in(Path(name)) != then:
+            raise UsageError(f"{name} has other weights than the adapter was trained on. Name those with --base-model.")
+
+    @property
+    def has_chats(self) -> bool:
+        """False if it was trained on plain texts only."""
+        return bool(self.record.get("has_chats", True))
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(self.source.processor, self.config, datetime.datetime.now())
+
+    @property
+    def losses(self) -> dict[int, float]:
+        """Those of the run's evaluations, by step."""
+        last = self.run and self.run / f"checkpoint-{catalog.last_step(self.run)}"
+        state = last and manifest.read_json(last / files.TRAINER_STATE)
+        return _card.losses_in(state.get("log_history", ())) if isinstance(state, dict) else {}
+
+    def load(self, for_export: bool = False) -> Any:
+        """On the GPUs if there are any or, for an export, on the CPU and in the type that the base is stored in."""
+        return self._loaded(self.source, for_export)
+
+    def load_untrained(self) -> Any:
+        """The model that the job began with, or `None` if it is not known."""
+        settings = self.record.get("settings", {})
+        began_with = self.record.get("started_from") or settings.get("model", "")
+        has_own_adapter = Path(began_with, "adapter_config.json").is_file()
+        if self.source.adapter is not None and not has_own_adapter:
+            return self._loaded(self.source, with_adapter=False)
+        if self._base_model and not has_own_adapter:
+            began_with = self._base_model
+        if not began_with or began_with.startswith("weights "):
+            return None
+        revision = settings.get("revision")
+        source = PretrainedSource(
+            replace(self.config, model=began_with, revision=revision), self._channel, self._base_model
+        )
+        source.processor, source.may_grow = self.source.processor, bool(settings.get("new_tokens")) or source.may_grow
+        return self._loaded(source)
+
+    def _loaded(self, source: PretrainedSource, for_export: bool = False, with_adapter: bool = True) -> Any:
+        on_gpu = torch.cuda.is_available() and not for_export
+        dtype = source.stored_dtype if on_gpu or for_export else torch.float32
+        placed = {"device_map": "auto"} if on_gpu else {"device_map": {"": "cpu"}} if self.config.load_in_4bit else {}
+        is_quantised = self.config.load_in_4bit and (source.adapter is not None or source is not self.source)
+        model = source.weights(dtype=dtype, **placed, **(_model.in_4_bits(dtype) if is_quantised else {}))
+        closing = self.template.closing_token if self.has_chats else None
+        _export.align_tokens(model, tokenizer_of(source.processor), closing)
+        return (source.with_adapter(model, is_trainable=False) if with_adapter else model).eval()

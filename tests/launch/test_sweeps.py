@@ -1,0 +1,113 @@
+"""`--multirun`, and what the launcher notices about data, files and sizes."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.harness import configs
+from tests.harness.configs import command, crashed, launched, part, refusal, saved_weights, write
+
+SWEEP = "--multirun", "args.learning_rate=0.1,0.02", "+args.seed=1,2"
+FOLDERS = [f"args.learning_rate={rate},args.seed={seed}" for rate in (0.1, 0.02) for seed in (1, 2)]
+
+
+def same(first, second):
+    return all(map(torch.equal, saved_weights(first).values(), saved_weights(second).values()))
+
+
+def table(out):
+    return [
+        re.split(r"\s{2,}", line) for line in out[out.rindex("args.learning_rate  ") :].split("\n\n")[0].splitlines()
+    ]
+
+
+def test_each_run_has_a_folder_and_is_what_it_would_be_alone():
+    status, out, errors = command(write(eval_dataset=part("rows", count=5)), *SWEEP)
+    assert status == 0, errors
+    header, *rows = table(out)
+    assert header == ["args.learning_rate", "args.seed", "state", "steps", "train_loss", "eval_loss", "folder"]
+    assert [row[-1] for row in rows] == FOLDERS
+    launched("config.yaml", "args.learning_rate=0.02", "+args.seed=2", "args.output_dir=alone")
+    assert same("alone", f"out/{FOLDERS[3]}")
+    assert rows[3][5] == f"{json.loads(Path('alone/eval_results.json').read_text())['eval_loss']:.4g}"
+
+
+@pytest.mark.parametrize("again", [["config.yaml", *SWEEP], ["--resume", "out"]], ids=["repeated", "resumed"])
+def test_a_sweep_goes_on_where_it_stopped(again, monkeypatch):
+    begun = []
+
+    def crash_in_the_second(self, args, state, control, **_):
+        begun.append((Path(args.output_dir).name, state.global_step))
+        if begun[-1] == (FOLDERS[1], 5) and begun.count(begun[-1]) == 1:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(configs.Fuse, "on_step_begin", crash_in_the_second)
+    assert command(write(), *SWEEP)[0] == 130
+    before = len(begun)
+    status, out, errors = command(*again)
+    assert (status, [row[2] for row in table(out)[1:]]) == (0, ["finished"] * 4), errors
+    assert begun[before] == (FOLDERS[1], 4)
+    launched("config.yaml", "+args.seed=2", "args.output_dir=alone")
+    assert same("alone", f"out/{FOLDERS[1]}")
+
+
+def test_a_failed_run_does_not_end_the_others():
+    status, out, _ = command(write(), "-m", "args.learning_rate=0.1,0.2", "+model.task=none,plain")
+    assert status == 1
+    assert [row[2] for row in table(out)[1:]] == ["failed", "finished"] * 2
+
+
+def test_a_mistake_in_any_run_is_refused_before_the_first():
+    assert "learning_rate" in refusal(write(), "-m", "args.learning_rate=0.1,fast")
+    assert "1 to 256" in refusal("config.yaml", "-m", "+args.seed=range(0,100000000)")
+    assert not Path("out").exists()
+
+
+def rows_in(path):
+    return json.loads(Path(path).read_text())
+
+
+def test_a_resume_notices_other_data():
+    rows = configs.rows()
+    Path("rows.json").write_text(json.dumps(rows))
+    crashed(write(train_dataset=part(f"{__name__}.rows_in", path="rows.json")), 5)
+    rows[11]["labels"] += 1
+    Path("rows.json").write_text(json.dumps(rows))
+    assert "data has changed" in refusal("--resume", "out")
+    assert command("--resume", "out", "--allow-changes")[0] == 0
+
+
+def test_a_missing_file_and_a_wrong_keyword_name_their_keys():
+    Path("rows.json").write_text("[]")
+    said = refusal(write(train_dataset=part(f"{__name__}.rows_in", path="row.json")))
+    assert "train_dataset.path: row.json can't be found. Did you mean 'rows.json'" in said
+    configs.model("causal").save_pretrained("tiny")
+    loader = "transformers.AutoModelForCausalLM.from_pretrained"
+    said = refusal(write(model=part(loader, pretrained_model_name_or_path="tiny", torch_dtyp="auto")))
+    assert re.search("model.torch_dtyp is not a key .* Did you mean 'torch_dtype'", said)
+    said = refusal(write(model=part(loader, pretrained_model_name_or_path=f".{os.sep}tinny")))
+    assert "model.pretrained_model_name_or_path" in said
+
+
+@pytest.mark.parametrize(
+    ("more", "words"),
+    [
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(28)), "alias"),
+        ("a0: x\n" + "".join(f"a{n + 1}: ${{a{n}}}${{a{n}}}\n" for n in range(40)), "interpolations"),
+        ("# " + "x" * 300_000, "256 KB"),
+    ],
+    ids=["aliases", "interpolations", "size"],
+)
+def test_a_config_past_the_limits_is_refused(more, words):
+    Path("config.yaml").write_text(Path(write()).read_text() + more)
+    assert words in refusal("config.yaml")
+
+
+def test_check_writes_nothing():
+    status, out, errors = command(write(callbacks=None), "--check")
+    assert (status, Path("out").exists()) == (0, False), errors + out
+    assert re.search("Resuming +ok", out)
