@@ -41,6 +41,7 @@ nav:
       - trainers.md
       - session.md
       - rl.md
+      - finetune-guide.md
       - finetune.md
       - finetune-data.md
       - launch.md

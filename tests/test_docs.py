@@ -1,10 +1,12 @@
 """Every snippet of the docs runs, a page's in order. Tiny models stand in folders that have the real ones' names."""
 
+import io
 import json
 import re
 import shlex
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import datasets
 import pytest
@@ -50,6 +52,7 @@ def _user_s_files():
     Path("examples").symlink_to(ROOT / "examples")
     jobs.jsonl(rows := jobs.sums(20))
     jobs.jsonl([{"text": row["question"]} for row in rows], "texts.jsonl")
+    jobs.jsonl([{"prompt": row["question"], "chosen": row["answer"], "rejected": "No"} for row in rows], "pairs.jsonl")
     Path("rows.csv").write_text("Frage,Antwort\n" + "".join(f"{row['question']},{row['answer']}\n" for row in rows))
 
 
@@ -94,7 +97,8 @@ def run_command(line):
     elif words[:2] == ["pip", "install"]:
         assert set(re.findall(r"\w+", words[2])) <= set(EXTRAS)
     else:
-        assert cli.main(words[words.index("looptrainer") + 1 :]) == 0
+        with mock.patch("sys.stdin", io.StringIO(words[1] if words[0] == "echo" else "")):
+            assert cli.main(words[words.index("looptrainer") + 1 :]) == 0
 
 
 @pytest.mark.usefixtures("_user_s_files")

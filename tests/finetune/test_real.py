@@ -1,6 +1,7 @@
 """Real models learn from real data, and what is written generates in plain transformers."""
 
 import csv
+import json
 from pathlib import Path
 
 import peft
@@ -9,6 +10,8 @@ import torch
 import transformers
 
 from tests.harness.jobs import command, drawn, jsonl
+from tests.test_docs import run_command, snippets
+from tools.cells import ROOT
 
 pytestmark = pytest.mark.slow
 DATA = Path(__file__).parents[3] / "shared" / "data"
@@ -82,3 +85,12 @@ def test_pictures():
     model = transformers.AutoModelForImageTextToText.from_pretrained("out")
     asked = [{"type": "image", "path": rows[0]["image"]}, {"type": "text", "text": rows[0]["question"]}]
     assert "shape=" in answer(model, transformers.AutoProcessor.from_pretrained("out"), asked)
+
+
+def test_the_guide(capsys):
+    for language, code in snippets(ROOT / "docs/finetune-guide.md"):
+        exec(code, {}) if language == "python" else list(map(run_command, code.splitlines()))
+    assert "\nshipping\n" in capsys.readouterr().out
+    result = json.loads(command("router", "--json", name="evaluate")[1])
+    assert result["base"]["exact_match"] == 0
+    assert result["tuned"]["exact_match"] > 0.8

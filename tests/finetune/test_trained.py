@@ -89,6 +89,7 @@ def test_evaluate_gives_plain_torch_s_losses(run, model):
         assert result[name]["loss"] == pytest.approx(sum(losses) / len(losses), rel=1e-5)
     assert (result["base"]["exact_match"], result["tuned"]["exact_match"]) == (0, pytest.approx(2 / 3))
     assert [each["expected"] for each in result["answers"]] == ["a!", "b!", "never"]
+    assert [each["prompt"] for each in result["answers"]] == [row["question"] for row in rows]
 
 
 def test_evaluate_takes_the_held_out_rows_by_default(run):

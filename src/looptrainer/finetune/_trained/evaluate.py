@@ -21,9 +21,12 @@ from rich.text import Text
 
 from looptrainer._utils.errors import UsageError, printable
 from looptrainer._utils.logging import OnceLogger
+from looptrainer._utils.models import tokenizer_of
 from looptrainer.finetune._data.collators import IGNORED
 from looptrainer.finetune._data.examples import ExampleReader
+from looptrainer.finetune._data.records import RowError
 from looptrainer.finetune._data.store import ExampleStore
+from looptrainer.finetune._data.turns import text_turn
 from looptrainer.finetune._layout import EVALUATION_ROWS
 from looptrainer.finetune._model import free_memory
 from looptrainer.finetune._progress import ProgressChannel
@@ -77,6 +80,19 @@ def _rejected(row: Row) -> Row:
     }
 
 
+def _around_question(trained: TrainedModel) -> tuple[str, str]:
+    """The text that the template puts before and after every question, which is not worth showing."""
+    tokenizer, system, mark = tokenizer_of(trained.source.processor), trained.config.system_prompt, "QUESTION"
+    turns = [*([text_turn("system", system)] if system else []), text_turn("user", mark)]
+    try:
+        ids = tokenizer(trained.template.render(turns, None, {}, prompt=True), add_special_tokens=False).input_ids
+    except RowError:
+        return "", ""
+    text = tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    before, _, after = text.strip().rpartition(mark)
+    return before, after
+
+
 def _scores(scorer: Scorer, rows: Sequence[Row]) -> dict[str, float]:
     losses = [scorer.losses(row) for row in rows]
     pairs, found = list(zip(rows, losses, strict=True)), {}
@@ -89,9 +105,12 @@ def _scores(scorer: Scorer, rows: Sequence[Row]) -> dict[str, float]:
 
 
 def compare(trained: TrainedModel, rows: Sequence[Row], shown: int, with_scores: bool = True) -> dict[str, Any]:
-    """The two models are loaded one after the other. The first `shown` questions are answered, and all short ones."""
+    """The two models are loaded one after the other. The answers begin with `shown` evenly spread ones."""
     chats = [row for row in rows if _is_chat(row)]
-    asked = [row for number, row in enumerate(chats) if number < shown or (with_scores and _is_short(row))]
+    picked = range(0, len(chats), max(len(chats) // max(shown, 1), 1))[:shown]
+    asked = [chats[number] for number in picked]
+    asked += [row for number, row in enumerate(chats) if number not in picked and with_scores and _is_short(row)]
+    opening, closing = _around_question(trained) if chats else ("", "")
     short = [number for number, row in enumerate(asked) if _is_short(row)]
     result: dict[str, Any] = {"rows": len(rows), "short_answers": len(short), "base": None, "tuned": None}
     answers: list[dict[str, str]] = [{} for _ in asked]
@@ -103,7 +122,7 @@ def compare(trained: TrainedModel, rows: Sequence[Row], shown: int, with_scores:
         for row, own, answer in zip(asked, answers, scorer.answers(asked, _SHOWN_TOKENS), strict=True):
             span = last_answer(row["labels"])
             own |= {
-                "prompt": scorer.text(row["input_ids"][: span.start]),
+                "prompt": scorer.text(row["input_ids"][: span.start]).removeprefix(opening).removesuffix(closing),
                 "expected": scorer.text(row["input_ids"][span]),
                 name: answer,
             }
