@@ -71,6 +71,7 @@ from looptrainer._compat.jobs import (
     mixed_precision,
     runs_jobs,
     runs_preference_jobs,
+    runs_sharded_jobs,
     sharding_arguments,
 )
 from looptrainer._compat.loaders import (

@@ -106,6 +106,9 @@ def test_a_job_goes_on_from_an_adapter_and_leaves_that_as_it_is(model):
     assert (same_weights("out", "before"), same_weights("out", "next")) == (True, False)
     assert scores("next")["base"]["loss"] == pytest.approx(scores("out")["tuned"]["loss"], rel=1e-5)
     assert json.loads(Path("next/adapter_config.json").read_text())["base_model_name_or_path"] == model
+    assert "lora_rank" not in Path("next/README.md").read_text()
+    finished(config(model, max_steps=9, keep_best=False))
+    assert scores("next")["base"] is None
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -135,6 +138,20 @@ def test_the_reference_keeps_its_embeddings(tied, whole):
     before, after = (entry for entry in history if "eval_loss" in entry)
     gain = after["eval_logps/chosen"] - before["eval_logps/chosen"]
     assert after["eval_rewards/chosen"] == pytest.approx(0.1 * gain, rel=1e-3)
+
+
+def test_embeddings_are_not_grown_for_tokens_that_the_model_never_had():
+    model = jobs.save_language_model("base")
+    (words := jobs.tokenizer()).add_tokens(["<unused>"])
+    words.save_pretrained(model)
+    last = finished(config(model, tune_embeddings=True, max_steps=2))[-1]
+    assert scores("out")["tuned"]["loss"] == pytest.approx(last.best_eval_loss, rel=1e-5)
+
+
+@PREFERENCES
+def test_a_vision_model_s_checkpoint_of_dpo_can_be_used(vision_model):
+    finished(config(vision_model, jsonl(PAIRS), max_steps=1))
+    assert scores("out/checkpoint-1")["tuned"] == scores("out")["tuned"]
 
 
 def test_an_adapter_with_new_tokens_loads_in_peft(model):

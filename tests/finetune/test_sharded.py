@@ -4,12 +4,14 @@ import pytest
 import torch
 from accelerate import DistributedType, PartialState
 
+from looptrainer import compat
 from looptrainer.finetune import _trainer
+from tests.finetune.test_kinds import PAIRS, PREFERENCES
 from tests.harness import jobs
 from tests.harness.jobs import config, finished, jsonl, stop_at, sums
 from tests.harness.ranks import on_two_ranks
 
-PAIRS = [{"prompt": row["question"], "chosen": row["answer"], "rejected": "No idea"} for row in sums(40)]
+pytestmark = pytest.mark.skipif(not compat.runs_sharded_jobs(), reason="fsdp needs transformers 5")
 
 
 @pytest.fixture
@@ -32,7 +34,9 @@ def _sharding_on_a_cpu(monkeypatch):
 
 
 @pytest.mark.usefixtures("_sharding_on_a_cpu")
-@pytest.mark.parametrize(("method", "rows"), [("lora", sums(40)), ("full", sums(40)), ("lora", PAIRS)])
+@pytest.mark.parametrize(
+    ("method", "rows"), [("lora", sums(40)), ("full", sums(40)), pytest.param("lora", PAIRS, marks=PREFERENCES)]
+)
 def test_a_sharded_job_stops_resumes_and_equals_one_under_ddp(method, rows):
     model, data = jobs.save_language_model("base", tie_word_embeddings=True), jsonl(rows)
     settings = {"method": method, "max_steps": 4, "eval_steps": 2, "merge": method == "lora"}

@@ -108,6 +108,15 @@ def test_evaluate_takes_pictures_and_a_whole_model(vision_model):
     assert result["tuned"]["loss"] < result["base"]["loss"]
 
 
+def test_a_vision_model_whose_template_is_its_tokenizer_s_gets_the_same_prompts(vision_model):
+    model = shutil.copytree(vision_model, "base")
+    Path(model, "chat_template.jinja").unlink()
+    settings = json.loads((path := Path(model, "tokenizer_config.json")).read_text())
+    path.write_text(json.dumps(settings | {"chat_template": jobs.CHAT}))
+    finished(config(model, jsonl(ROWS[:2]), max_steps=1))
+    assert json.loads(done("evaluate", "out", "--data", "rows.jsonl", "--json"))["answers"][0]["expected"] == "a!"
+
+
 def test_an_export_is_the_same_model_and_tells_nothing_private(run, model, first_run, monkeypatch):
     done("export", run)
     ids = torch.tensor([prompt_of("aaa 1").input_ids])
@@ -130,7 +139,22 @@ def test_a_moved_base_model_can_be_named_and_another_is_refused(run, model, monk
     assert "--base-model" in refused("export", run)
     other = jobs.save_language_model("other", initializer_range=0.2)
     assert "other weights" in refused("export", run, "--base-model", other)
+    done("export", run, "--base-model", model, "--adapter")
+    assert "other weights" in refused("chat", "out-adapter", "--base-model", other)
     assert chat(monkeypatch, "aaa 1", run, "--base-model", model) == ["a!"]
+
+
+def test_a_run_that_was_cut_off_stands_for_its_last_checkpoint(model):
+    finished(config(model, save_steps=2), jobs.stop_at(1))
+    finished(config(model, save_steps=2), jobs.stop_at(5, save=False))
+    done("export", "out", "--adapter")
+    assert jobs.same_weights("out-adapter", "out/checkpoint-4")
+
+
+def test_evaluate_reads_other_columns(run):
+    data = jsonl([{"Frage": "aaa 1", "Antwort": "a!", "score": 1}])
+    options = "--columns", "prompt=Frage", "completion=Antwort", "--ignore", "score", "--json"
+    assert json.loads(done("evaluate", run, "--data", data, *options))["tuned"]["exact_match"] == 1
 
 
 def test_a_wrong_folder_or_option_gets_the_nearest(run):
@@ -144,7 +168,13 @@ class Hub(http.server.BaseHTTPRequestHandler):
     """The few routes that an upload of small files takes."""
 
     def do_GET(self):
-        self.reply({"id": "me/words", "private": self.server.is_private})
+        self.reply(
+            {
+                "id": "me/words",
+                "private": self.server.is_private,
+                "siblings": [{"rfilename": name} for name in self.server.files],
+            }
+        )
 
     def do_POST(self):
         body, hub = self.rfile.read(int(self.headers["Content-Length"])), self.server
@@ -153,8 +183,11 @@ class Hub(http.server.BaseHTTPRequestHandler):
             asked = json.loads(body)
             hub.is_private = bool(asked.get("private") or asked.get("visibility") == "private")
         if "/commit/" in self.path:
-            files = (each["value"] for each in map(json.loads, body.splitlines()) if each["key"] == "file")
-            hub.files = {each["path"]: base64.b64decode(each["content"]) for each in files}
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "file":
+                    hub.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+                elif line["key"] == "deletedFile":
+                    del hub.files[line["value"]["path"]]
         names = [each["path"] for each in json.loads(body)["files"]] if "/preupload/" in self.path else []
         modes = [{"path": name, "uploadMode": "regular", "shouldIgnore": False} for name in names]
         self.reply({"url": url, "files": modes, "commitUrl": f"{url}/commit/abc", "commitOid": "abc"})
@@ -193,6 +226,9 @@ def test_an_upload_is_private_and_only_made_when_asked(run, model, hub):
     assert hub.files.keys() == {each.name for each in Path("local").iterdir()}
     assert hub.files["adapter_model.safetensors"] == Path(run, "adapter_model.safetensors").read_bytes()
     assert str(Path(model).parent).encode() not in b"".join(hub.files.values())
+    hub.files["notes.txt"] = b""
+    done("export", run, "--push", "me/words")
+    assert hub.files.keys() == {"notes.txt", *(each.name for each in Path("out-merged").iterdir())}
 
 
 def test_a_public_repository_needs_public(run, hub):

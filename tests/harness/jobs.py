@@ -131,7 +131,7 @@ def stop_at(step, save=True):
 
 
 def weights(folder):
-    (file,) = Path(folder).glob("*.safetensors")
+    (file,) = Path(folder).glob("*model.safetensors")
     return load_file(file)
 
 

@@ -20,9 +20,7 @@ def same(first, second):
 
 
 def table(out):
-    return [
-        re.split(r"\s{2,}", line) for line in out[out.rindex("args.learning_rate  ") :].split("\n\n")[0].splitlines()
-    ]
+    return [re.split(r"\s{2,}", line) for line in out.split("\n\n")[-2].strip().splitlines()]
 
 
 def test_each_run_has_a_folder_and_is_what_it_would_be_alone():
@@ -36,7 +34,9 @@ def test_each_run_has_a_folder_and_is_what_it_would_be_alone():
     assert rows[3][5] == f"{json.loads(Path('alone/eval_results.json').read_text())['eval_loss']:.4g}"
 
 
-@pytest.mark.parametrize("again", [["config.yaml", *SWEEP], ["--resume", "out"]], ids=["repeated", "resumed"])
+@pytest.mark.parametrize(
+    "again", [["config.yaml", SWEEP[0], SWEEP[2], SWEEP[1]], ["--resume", "out"]], ids=["repeated", "resumed"]
+)
 def test_a_sweep_goes_on_where_it_stopped(again, monkeypatch):
     begun = []
 
@@ -50,7 +50,7 @@ def test_a_sweep_goes_on_where_it_stopped(again, monkeypatch):
     before = len(begun)
     status, out, errors = command(*again)
     assert (status, [row[2] for row in table(out)[1:]]) == (0, ["finished"] * 4), errors
-    assert begun[before] == (FOLDERS[1], 4)
+    assert [each for each in begun[before:] if each[0] in FOLDERS[:2]] == [(FOLDERS[1], n) for n in range(4, 9)]
     launched("config.yaml", "+args.seed=2", "args.output_dir=alone")
     assert same("alone", f"out/{FOLDERS[1]}")
 
@@ -79,6 +79,16 @@ def test_a_resume_notices_other_data():
     Path("rows.json").write_text(json.dumps(rows))
     assert "data has changed" in refusal("--resume", "out")
     assert command("--resume", "out", "--allow-changes")[0] == 0
+
+
+def test_a_sweep_s_table_shows_that_the_data_differs(caplog):
+    Path("rows.json").write_text(json.dumps(configs.rows()))
+    command(write(train_dataset=part(f"{__name__}.rows_in", path="rows.json")), "-m", "+args.seed=1,2")
+    Path("rows.json").write_text(json.dumps(configs.rows(seed=2)))
+    first, second, third = (row[-2] for row in table(command("config.yaml", "-m", "+args.seed=1,2,3")[1])[1:])
+    assert first == second != third
+    assert command("--resume", "out/args.seed=1")[0] == 0
+    assert "on other training data" in caplog.text
 
 
 def test_a_missing_file_and_a_wrong_keyword_name_their_keys():

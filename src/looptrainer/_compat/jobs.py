@@ -26,6 +26,11 @@ def runs_preference_jobs() -> bool:
     return Version(installed("trl") or "0") >= Version("1.20")
 
 
+def runs_sharded_jobs() -> bool:
+    """Earlier releases ignore the version in `fsdp_config`, and would use FSDP 1."""
+    return since("5.0")
+
+
 def sharding_arguments() -> dict[str, Any]:
     """For FSDP 2, with checkpoints that hold a whole model."""
     config = {"version": 2, "fsdp_version": 2, "state_dict_type": "FULL_STATE_DICT", "sync_module_states": False}

@@ -101,6 +101,7 @@ class Trials:
         """A callback may read the history. The trainer's own `log` may write to a tracker."""
         state = self.trainer.state
         state.log_history.append({**logs, "epoch": state.epoch, "step": state.global_step})
+        self.trainer.control.should_log = False
 
     def _only_own_save(self, log_evaluate_save: Callable[..., None], run: Any) -> None:
         control = self.trainer.control

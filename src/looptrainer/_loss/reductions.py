@@ -104,7 +104,7 @@ def divided(term: Term, divisor: Term) -> Term:
 def _from_single_rows(op: Operation, inputs: list[tuple[torch.Tensor, PerRow]], divisor: Term | None) -> PerRow:
     rows = {tag.row for _, tag in inputs}
     joins = op.name == "setitem" or (
-        op.name in ("stack", "cat") and (len(rows) > 1 or op.rows == 1 or len(op.args[0]) == 1)
+        op.name in ("stack", "cat") and (len(rows) > 1 or op.rows == 1 or len(op.argument(0, "tensors")) == 1)
     )
     if not joins:
         return PerRow(op.batch, divisor=divisor, row=inputs[0][1].row)
@@ -174,7 +174,8 @@ def _class_count(op: Operation) -> Count | None:
 
 def _length(op: Operation, inputs: list[tuple[torch.Tensor, PerRow]]) -> Count | None:
     """What the result's length is, if a mask has selected its elements."""
-    masks = [(tensor, tag) for tensor, tag in inputs if tensor is not op.args[0] and tensor.dtype is torch.bool]
+    source = op.argument(0, "input")
+    masks = [(tensor, tag) for tensor, tag in inputs if tensor is not source and tensor.dtype is torch.bool]
     if op.name in ("nonzero", "argwhere") or (op.name == "where" and len(op.args) == 1):
         masks = inputs[:1]
     elif op.name not in ("getitem", "masked_select"):

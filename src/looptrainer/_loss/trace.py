@@ -267,7 +267,9 @@ class Trace(TorchFunctionMode):
             )
         if position is not None and not isinstance(tag, Constant):
             tag = replace(tag, recipe=None)
-            is_each_row = op.name in ("unbind", "split", "chunk") and outputs == op.rows == len(op.args[0])
+            is_each_row = op.name in ("unbind", "split", "chunk") and outputs == op.rows == len(
+                op.argument(0, "input", "tensor")
+            )
             is_each_row = is_each_row and op.argument(1 if op.name == "unbind" else 2, "dim", default=0) == 0
             if is_each_row and (op.name != "chunk" or outputs > 2) and per_row and per_row[0].row is None:
                 tag = PerRow(op.batch, divisor=per_row[0].divisor, row=position)

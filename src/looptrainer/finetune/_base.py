@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,15 +12,16 @@ from typing import Any
 import peft
 import torch
 import transformers
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file, get_checkpoint_shard_files
 
-from looptrainer._checkpoint import manifest
+from looptrainer._checkpoint import catalog, manifest
 from looptrainer._utils.errors import UsageError
 from looptrainer._utils.models import tokenizer_of
 from looptrainer._utils.rng import fork_rng
 from looptrainer.finetune._config import FinetuneConfig
+from looptrainer.finetune._layout import RECORD
 from looptrainer.finetune._progress import ProgressChannel
 
 _DEFAULT_MAX_LENGTH = 2048
@@ -40,10 +42,14 @@ class PretrainedSource:
     def __init__(self, config: FinetuneConfig, channel: ProgressChannel, moved_base: str | None = None) -> None:
         self._config, self._channel = config, channel
         folder = Path(config.model).expanduser()
+        if (folder / RECORD).exists() and not any(folder.glob("*config.json")):
+            last = catalog.last_step(folder)
+            raise UsageError(
+                f"{folder} has no model yet. Resume its job{f', or give {folder}/checkpoint-{last}' if last else ''}."
+            )
         self.adapter = folder.resolve() if (folder / "adapter_config.json").exists() else None
         name, revision = _base_of(self.adapter, moved_base) if self.adapter else (str(config.model), config.revision)
         self.name = str(Path(name).expanduser().resolve()) if Path(name).expanduser().exists() else name
-        self.may_grow = bool(config.new_tokens) or _trains_embeddings(self.adapter)
         self._hub: dict[str, Any] = {"token": config.hub_token, "revision": revision}
         channel.publish(message=f"Loading the tokenizer of {config.model}")
         settings = self._fetch(transformers.AutoConfig.from_pretrained, self.name)
@@ -63,6 +69,7 @@ class PretrainedSource:
         if known := [each for each in config.new_tokens if each in tokenizer.get_vocab()]:
             raise UsageError(f"new_tokens has {known[0]!r}, which is a token already. Leave it out.")
         tokenizer.add_tokens(list(config.new_tokens))
+        self.may_grow = bool(config.new_tokens) or _has_new_tokens(self.adapter, len(tokenizer))
         if tokenizer.eos_token is None:
             raise UsageError(f"{config.model} has no end-of-text token. Name one as eos_token in processor_options.")
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
@@ -147,11 +154,15 @@ class PretrainedSource:
         return self._with_new_tokens(model)
 
 
-def _trains_embeddings(adapter: Path | None) -> bool:
+def _has_new_tokens(adapter: Path | None, vocabulary: int) -> bool:
+    """Whether the adapter trains single tokens, or has whole embeddings with a row for each of the tokenizer's."""
     settings = adapter and manifest.read_json(adapter / "adapter_config.json")
-    return isinstance(settings, dict) and bool(
-        settings.get("trainable_token_indices") or settings.get("modules_to_save")
-    )
+    if adapter and isinstance(settings, dict) and not settings.get("trainable_token_indices"):
+        # `with_adapter` says what is wrong with the file.
+        with suppress(OSError, SafetensorError), safe_open(adapter / "adapter_model.safetensors", "pt") as file:
+            names = (name for name in file.keys() if "lora_" not in name)  # noqa: SIM118
+            return any(file.get_slice(name).get_shape()[:1] == [vocabulary] for name in names)
+    return isinstance(settings, dict) and bool(settings.get("trainable_token_indices"))
 
 
 def _base_of(adapter: Path, moved: str | None) -> tuple[str, str | None]:

@@ -58,15 +58,16 @@ def text(record: Mapping[str, Any], is_adapter: bool, step: int | None, losses: 
     """`record` is `finetune.json`, and `losses` are those of the evaluations, by step."""
     known, settings = record.get("card", {}), record.get("settings", {})
     (base, base_is_on_hub), data = known.get("base", (None, False)), known.get("data", ())
-    objective, is_lora = settings.get("objective", "sft"), settings.get("method") == "lora"
+    objective, is_lora = settings.get("objective", "sft" if "id" in record else None), settings.get("method") == "lora"
     header = ModelCardData(
         library_name="peft" if is_adapter else "transformers",
         base_model=base if base_is_on_hub else None,
         datasets=[name for name, is_on_hub in data if is_on_hub] or None,
-        tags=["looptrainer", objective, *["lora"] * is_lora],
+        tags=list(filter(None, ["looptrainer", objective, "lora" * is_lora])),
     )
     kind = "LoRA adapter" if is_adapter else "model with a LoRA adapter merged in" if is_lora else "model"
-    story = f"This {kind} was trained from {_code(base) if base else 'its base model'} by {_OBJECTIVES[objective]}"
+    story = f"This {kind} was trained from {_code(base) if base else 'its base model'}"
+    story += f" by {_OBJECTIVES[objective]}" if objective else ""
     story += f", on {known['examples']:,} examples from {_code([name for name, _ in data])}." if data else "."
     story += f" It continues the adapter {_code(known['continues'])}." if known.get("continues") else ""
     if record.get("data", {}).get("system_prompt"):
@@ -81,11 +82,12 @@ def text(record: Mapping[str, Any], is_adapter: bool, step: int | None, losses: 
         count = f"{known['evaluated']:,} " if known.get("evaluated") else ""
         lines += ["## Scores", "", f"The training objective's loss on {count}evaluation examples:", ""]
         lines += ["| | Loss |", "| --- | --- |", *rows, ""]
-    names = (*_SETTINGS, *_OF_LORA * is_lora, *["beta"] * (objective != "sft"))
+    has_own_adapter = is_lora and not known.get("continues")  # A continued one keeps its earlier settings.
+    names = (*_SETTINGS, *_OF_LORA * has_own_adapter, *["beta"] * (objective != "sft"))
     shown = {"steps": step, "rows_per_step": known.get("rows_per_step"), **{name: settings.get(name) for name in names}}
     shown["new_tokens"] = len(settings.get("new_tokens", ()))
     lines += ["## Settings", "", "| Setting | Value |", "| --- | --- |"]
-    lines += [f"| {name} | {_code(value)} |" for name, value in shown.items() if value]
+    lines += [f"| {name} | {_code(value)} |" for name, value in shown.items() if value or (name, value) == ("seed", 0)]
     loader = "peft.AutoPeftModelForCausalLM" if is_adapter else "transformers.AutoModelForCausalLM"
     how = (
         "Add it to its base model with `peft.PeftModel`"

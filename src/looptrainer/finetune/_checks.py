@@ -19,6 +19,8 @@ def check_installation(config: FinetuneConfig) -> None:
         raise UsageError(
             f"optimizer {config.optimizer!r} is not one of {', '.join(known)}.{nearest(config.optimizer, known)}"
         )
+    if config.fsdp and not compat.runs_sharded_jobs():
+        raise UsageError("fsdp needs transformers 5. Upgrade it.")
     if config.fsdp and int(os.environ.get("WORLD_SIZE", "1")) < 2:
         raise UsageError("fsdp needs several processes. Start the job with torchrun --nproc-per-node N -m looptrainer.")
     if config.load_in_4bit:

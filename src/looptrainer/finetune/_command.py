@@ -25,6 +25,7 @@ from looptrainer.finetune import _pipeline
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._display import TerminalDisplay
 from looptrainer.finetune._job import FinetuneJob
+from looptrainer.finetune._layout import EVALUATION_ROWS
 from looptrainer.finetune._preview import previewed
 from looptrainer.finetune._progress import POLL_SECONDS, ProgressChannel
 from looptrainer.finetune._trained import evaluate
@@ -96,9 +97,9 @@ def _train(config: FinetuneConfig, display: TerminalDisplay, json_file: TextIO |
         folder = shlex.quote(
             os.path.relpath(job.output_dir) if job.output_dir.is_relative_to(Path.cwd()) else str(job.output_dir)
         )
-        display.say(
-            "\n".join(["Next:", *(f"  looptrainer {name} {folder}" for name in ("chat", "evaluate", "export"))])
-        )
+        data = "" if (job.output_dir / EVALUATION_ROWS).exists() else " --data FILE"
+        commands = f"chat {folder}", f"evaluate {folder}{data}", f"export {folder}"
+        display.say("\n  looptrainer ".join(["Next:", *commands]))
     if json_file:  # JSON has no NaN, so it becomes null.
         figures = dataclasses.asdict(progress).items()
         finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in figures}

@@ -34,6 +34,8 @@ def read(path: Path) -> dict[str, Any]:
         if name not in _FIELDS:
             meant = option_meant(name, _FIELDS)
             raise UsageError(f"{path}: {key} is not an option.{f' Did you mean {meant!r}?' if meant else ''}")
+        if name in given:
+            raise UsageError(f"{path}: {name} is there twice. Keep one.")
         if _FIELDS[name].metadata["group"] == "secret":
             raise UsageError(f"{path}: {key} doesn't belong in a file. Log in, or set its environment variable.")
         if isinstance(value, str) and _FIELDS[name].metadata["kind"].parsing.get("type") is float:

@@ -13,6 +13,8 @@ from looptrainer._utils.logging import OnceLogger
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._progress import ProgressChannel
 
+# A template may write the date, and a run that is resumed on another day must get the same rows.
+_DAY = datetime.datetime(2025, 1, 1)
 _NOT_FOR_TOKENS = "objective", "packing", "data_collator"
 _OPTIONS = [item.name for item in fields(FinetuneConfig) if item.metadata["group"] == "data"]
 _OPTIONS = [name for name in _OPTIONS if name not in _NOT_FOR_TOKENS]
@@ -37,11 +39,11 @@ def load_examples(model: str, data: Any, part: Literal["train", "eval"] = "train
 
     if part not in ("train", "eval"):
         raise UsageError(f"part must be 'train' or 'eval', not {part!r}.")
-    for name in options.keys() - _OPTIONS:
+    if name := min(options.keys() - _OPTIONS, default=None):
         raise UsageError(f"{name!r} is not an option of load_examples.{nearest(name, _OPTIONS)}")
     config, channel = FinetuneConfig(model=model, data=data, objective="sft", **options), ProgressChannel([])
     with TemporaryDirectory(prefix="looptrainer-", ignore_cleanup_errors=True) as scratch:
-        base, circumstances = PretrainedSource(config, channel), Circumstances(datetime.datetime.now())
+        base, circumstances = PretrainedSource(config, channel), Circumstances(_DAY)
         prepared = PreparedData(config, base, circumstances, Path(scratch), channel, OnceLogger(part == "train"))
         if (store := prepared.train if part == "train" else prepared.eval) is None:
             return None

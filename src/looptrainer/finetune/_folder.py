@@ -223,13 +223,16 @@ class OutputFolder:
         """Write the adapter or the whole model with `save`, unless it is there already as of this `step`."""
         place, earlier = self.place_of(kind), self._record["models"].get(kind, {"step": None, "files": []})
         old = [name for name in earlier["files"] if name == Path(name).name and not name.startswith(".")]
-        if earlier["step"] == step and all((place / name).exists() for name in old):
-            return
 
         def note(names: list[str], step: int | None) -> None:
             entry = {"folder": place.relative_to(self.path).as_posix(), "step": step, "files": names}
-            self._write(models={**self._record["models"], kind: entry})
+            self._write(
+                models={**self._record["models"], kind: entry | {"written_at": catalog.last_step(self.path) or 0}}
+            )
 
+        if earlier["step"] == step and all((place / name).exists() for name in old):
+            note(earlier["files"], step)
+            return
         staged = self.path / ".model.partial"
         shutil.rmtree(staged, ignore_errors=True)
         try:

@@ -112,13 +112,15 @@ class JobMethods(_Trainer):
         trained = (each for each in parts["model"].parameters() if each.requires_grad and config.method == "lora")
         adapter = [(each, each.data) for each in trained]
         stopping = [EarlyStopping(config.early_stopping)] if config.early_stopping else []
+        processor = parts["processing_class"]
         compat.expose_head_bias(parts["model"])
         if config.objective != "sft":
-            parts["processing_class"] = tokenizer_of(parts["processing_class"])
+            parts["processing_class"] = tokenizer_of(processor)
             # TRL would load the reference again by its name, without new tokens or a login.
             if config.method == "full":
                 parts["ref_model"] = copy.deepcopy(parts["model"]).requires_grad_(False).eval()
         super().__init__(callbacks=[SaveAtBest(), *stopping, *callbacks, progress_callback], **parts)
+        self.processing_class = processor  # It is what each checkpoint gets.
         for parameter, values in adapter:
             if parameter.dtype != values.dtype:
                 parameter.data = values.to(parameter.device)

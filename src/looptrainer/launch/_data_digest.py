@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import glob
 import hashlib
 import os
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +36,18 @@ def _contents(value: Any) -> Iterator[bytes]:
     elif isinstance(value, (list, tuple)) and not all(type(each) in (int, float, str) for each in value):
         for item in value:
             yield from _contents(item)
+    elif is_dataclass(value):
+        yield from _contents([getattr(value, each.name) for each in fields(value)])
     elif torch.is_tensor(value) and value.layout is torch.strided:
-        yield value.detach().cpu().reshape(-1).contiguous().view(torch.uint8).numpy().tobytes()
+        yield (
+            value.detach()
+            .cpu()
+            .clone(memory_format=torch.contiguous_format)
+            .view(-1)
+            .view(torch.uint8)
+            .numpy()
+            .tobytes()
+        )
     elif hasattr(value, "tobytes") and getattr(value, "dtype", None) != np.dtype(object):
         yield value.tobytes()
     else:
@@ -66,8 +78,9 @@ def _of_rows(dataset: Any) -> Iterator[bytes]:
 
 def _of_files(node: Any) -> Iterator[bytes]:
     for _, value in leaves(node):
-        if isinstance(value, str) and os.path.isfile(value):
-            yield f"{os.path.getsize(value)} {manifest.sampled_checksum(Path(value))}".encode()
+        names = [value, *sorted(set(glob.glob(value)) - {value})] if isinstance(value, str) else []
+        for name in filter(os.path.isfile, names):
+            yield f"{os.path.getsize(name)} {manifest.sampled_checksum(Path(name))}".encode()
 
 
 def digest(dataset: Any, node: Any) -> str:

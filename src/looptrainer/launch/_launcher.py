@@ -150,8 +150,9 @@ class Launcher:
 
             finished = ranks.run_and_gather(lambda: claim() if first else None)[0]
             self._build_parts()
-            if finished is None:
-                ranks.run_and_gather(lambda: run_config.check_data(self._data_digest()) if first else None)
+            ranks.run_and_gather(
+                lambda: run_config.check_data(self._data_digest(), finished is not None) if first else None
+            )
             trainer = self._whole_trainer()
             if finished is None:
                 loss = getattr(trainer.train(resume_from_checkpoint="auto"), "training_loss", None)

@@ -131,9 +131,14 @@ class RunConfig:
             with locked(self.folder):
                 self.store(processes)
 
-    def check_data(self, digest: str) -> None:
+    def check_data(self, digest: str, is_finished: bool) -> None:
         """After `store`. Refuse to go on from a checkpoint with other training data."""
-        if self._record.get("data", digest) != digest and catalog.has_checkpoint(self.folder):
+        has_changed = self._record.get("data", digest) != digest
+        if is_finished:
+            if has_changed:
+                logger.warning("This run has finished, on other training data than there is now. Start a new one.")
+            return
+        if has_changed and catalog.has_checkpoint(self.folder):
             if not self._allows_changes:
                 raise UsageError(
                     "The training data has changed since this run began, which would change its result. Put the old "

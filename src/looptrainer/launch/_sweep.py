@@ -38,8 +38,10 @@ class _Run:
 
 def _folder_name(values: dict[str, str], shown: dict[str, str]) -> str:
     """It goes by the values and not by their order, so that more of them can be added to a sweep."""
-    whole = ",".join(f"{key}={value}" for key, value in values.items())
-    name = re.sub(r"[^\w.,=+-]+", "_", ",".join(f"{key}={value}" for key, value in shown.items()), flags=re.ASCII)
+    whole = ",".join(f"{key}={value}" for key, value in sorted(values.items()))
+    name = re.sub(
+        r"[^\w.,=+-]+", "_", ",".join(f"{key}={value}" for key, value in sorted(shown.items())), flags=re.ASCII
+    )
     name = name[:_LONGEST_NAME].rstrip(".")
     return name if name == whole else f"{name}-{zlib.crc32(whole.encode()):08x}"
 
@@ -78,10 +80,10 @@ class Sweep:
             return kind(config, [*own, *more])
 
         folders, runs = [launcher(values).output_dir for values in combinations], []
+        is_named_by_config = len(set(folders)) == len(folders) > 1
         for values, folder in zip(combinations, folders, strict=True):
             plain = {key.lstrip("+"): value for key, value in values.items()}
             shown = {key: "withheld" if is_private(key, value) else value for key, value in plain.items()}
-            is_named_by_config = len(set(folders)) == len(folders) > 1
             own = folder if is_named_by_config else folder / _folder_name(plain, shown)
             runs.append(_Run(shown, own, launcher(values, f"args.output_dir={_quoted(own)}")))
         return cls(Path(os.path.commonpath([run.folder.parent for run in runs])), runs)
@@ -124,6 +126,9 @@ class Sweep:
         rows = [
             {**run.values, **_results(run), "folder": str(run.folder.relative_to(self.folder))} for run in self.runs
         ]
+        digests = [_record_of(run).get("data") for run in self.runs]
+        if len(set(filter(None, digests))) > 1:  # Such runs' losses can't simply be compared.
+            rows = [{**row, "data_digest": (digest or "")[:6]} for row, digest in zip(rows, digests, strict=True)]
         names = [*dict.fromkeys(name for row in rows for name in row if name != "folder"), "folder"]
         lines = [names, *([row.get(name, "") for name in names] for row in rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -144,8 +149,12 @@ def _tidy_up(environment: dict[str, str]) -> None:
     gc.collect()
 
 
+def _record_of(run: _Run) -> dict[str, Any]:
+    return _record.read(run.folder) if (run.folder / _record.RECORD).exists() else {}
+
+
 def _results(run: _Run) -> dict[str, str]:
-    record = _record.read(run.folder) if (run.folder / _record.RECORD).exists() else {}
+    record = _record_of(run)
     step = catalog.last_step(run.folder)
     if run.failed or not record.get("finished"):
         return {"state": "failed" if run.failed else "stopped" if step else "waiting", "steps": str(step or "")}

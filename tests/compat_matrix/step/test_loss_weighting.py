@@ -202,6 +202,13 @@ def test_a_loss_that_divides_by_the_label_count(how, ranks):
     assert_as_one_batch(case_of(losses.rows(16), steps=2), Own, loss_of((2, "labels"), (0.1, "elements")), ranks)
 
 
+def test_a_loss_that_gives_torch_keywords_only():
+    def loss(model, batch):
+        return torch.square(input=logits_of(model, batch)[:, 0]).mean()
+
+    assert_as_one_batch(case_of(), by_compute_loss(loss), loss)
+
+
 @stock.needs("4.46", "compute_loss_func")
 def test_compute_loss_func():
     def function(outputs, labels, num_items_in_batch=None):

@@ -134,7 +134,7 @@ class Format:
             return None
         if name in _PREFERENCES:
             better = "give --columns completion=chosen" if "chosen" in name else f"give --ignore {name}"
-            return f"DPO needs both chosen and rejected, in every row. To imitate the better answers, {better}"
+            return f"Only DPO reads pairs of chosen and rejected. To imitate the better answers, {better}"
         role = _MEANINGFUL[name]
         if role == "context" and "messages" in self.needed:
             return f"Put it into the turns, or leave it out with --ignore {name}"
@@ -241,8 +241,8 @@ def detect(names: Iterable[str], config: FinetuneConfig) -> Format:
         has_prompt = not set(plain).isdisjoint(_PROMPTS)
         fix = "completion=chosen" if has_prompt else "messages=chosen, or text=chosen if it is a plain text"
         raise RowError(
-            f"the columns ({listed}) are of preference pairs. DPO needs both chosen and rejected, in every file. "
-            f"To imitate the better answers, give --columns {fix}."
+            f"the columns ({listed}) are of preference pairs. For DPO, every file must have pairs, and the "
+            f"objective must not be sft. To imitate the better answers, give --columns {fix}."
         )
     raise RowError(
         f"the columns ({listed}) are of no known format. Say which to use, as in "

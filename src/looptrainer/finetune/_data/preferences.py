@@ -90,6 +90,10 @@ def paired(chosen: Encoded, rejected: Encoded) -> Encoded:
         raise EmptyRow("its two answers are the same")
     common = common_prefix_length(better["input_ids"], worse["input_ids"])
     common = min(common, len(better["input_ids"]) - 1, len(worse["input_ids"]) - 1)
+    if not common:
+        raise RowError(
+            "the chosen and the rejected text begin differently, so the pair has no prompt. Add that column."
+        )
     if IGNORED in (better["labels"][common], worse["labels"][common]):
         raise RowError("the chosen and the rejected answer follow different prompts. Give both the same one.")
     start = common if chosen.opening is None else _answer_start(better["labels"], common + 1)

@@ -75,6 +75,14 @@ class Template:
             )
         added = sorted(filter(str.strip, self._tokenizer.get_added_vocab()), key=len, reverse=True)
         self.closing = re.compile(rf"\s*({'|'.join(map(re.escape, [*added, self._tokenizer.eos_token]))})")
+        # A processor that has been saved and loaded has its tokenizer's template as its own.
+        self._in_parts = self._in_parts and (self.origin != "model" or self._takes_parts())
+
+    def _takes_parts(self) -> bool:
+        try:
+            return "'type'" not in self._apply([text_turn("user", "Hello")], None, {}, prompt=True)
+        except RowError:
+            return False
 
     @property
     def eos_token(self) -> str:

@@ -75,7 +75,10 @@ def run(trained: TrainedModel, options: argparse.Namespace) -> int:
         return 0
     for line in filter(None, map(str.strip, _typed())):
         try:
-            chat.turns.clear() if line == "/clear" else chat.answer(line)
+            if line == "/clear":
+                chat.turns.clear()
+            else:
+                chat.answer(line)
         except (KeyboardInterrupt, UsageError) as error:
             print(f"\n{printable(str(error))}", file=sys.stderr)
     return 0

@@ -22,6 +22,7 @@ from rich.text import Text
 from looptrainer._utils.errors import UsageError, printable
 from looptrainer._utils.logging import OnceLogger
 from looptrainer._utils.models import tokenizer_of
+from looptrainer.finetune._config import as_tuple
 from looptrainer.finetune._data.collators import IGNORED
 from looptrainer.finetune._data.examples import ExampleReader
 from looptrainer.finetune._data.records import RowError
@@ -52,7 +53,9 @@ def job_rows(trained: TrainedModel, most: int) -> list[Row]:
 
 
 def _rows_of_files(trained: TrainedModel, options: argparse.Namespace) -> list[Row]:
-    config = replace(trained.config, columns=dict(options.columns)) if options.columns else trained.config
+    config = replace(trained.config, ignore=[*as_tuple(trained.config.ignore), *options.ignore])
+    if options.columns:
+        config = replace(config, columns=dict(options.columns), prompt_template=None)
     with TemporaryDirectory(prefix="looptrainer-", ignore_cleanup_errors=True) as scratch:
         log_once, now = OnceLogger(enabled=True), datetime.datetime.now()
         reader = ExampleReader(config, trained.source, now, None, Path(scratch), ProgressChannel([]), log_once)
@@ -155,7 +158,11 @@ def _show_scores(console: Console, result: dict[str, Any]) -> None:
         table.add_row(title, *(format(result[name][key], ".4f" if "loss" in key else ".1%") for name in models))
     console.print(table)
     if result["base"] is None:
-        console.print("The model that it began as is not known. Name it with --base-model.")
+        console.print("The model that it began as has moved, has changed or is not known. See --base-model.")
+    if not result["answers"]:
+        console.print(
+            "No answers were generated, as these rows are trained whole or have long ones. See --data, --show."
+        )
 
 
 def run(trained: TrainedModel, options: argparse.Namespace) -> int:

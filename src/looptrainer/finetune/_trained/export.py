@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 
@@ -15,6 +17,8 @@ from looptrainer._utils.errors import UsageError, printable
 from looptrainer.finetune import _card, _export
 from looptrainer.finetune._layout import CHAT_SETTINGS
 from looptrainer.finetune._trained.model import TrainedModel
+
+_MODEL_FILES = re.compile(rf"(adapter_)?(config\.json|model(-[\d\w-]+)?\.safetensors(\.index\.json)?)|{CHAT_SETTINGS}")
 
 
 def write(trained: TrainedModel, as_adapter: bool, folder: Path) -> None:
@@ -25,9 +29,8 @@ def write(trained: TrainedModel, as_adapter: bool, folder: Path) -> None:
     else:
         card = _card.text({"settings": {"method": "lora" if trained.source.adapter else "full"}}, as_adapter, None, {})
     (folder / "README.md").write_text(card, encoding="utf-8")
-    settings = {name: getattr(trained.config, name) for name in ("system_prompt", "chat_template_kwargs")}
-    if any(settings.values()) or not trained.has_chats:
-        (folder / CHAT_SETTINGS).write_text(json.dumps({**settings, "has_chats": trained.has_chats}, indent=2))
+    if settings := trained.chat_settings(as_adapter):
+        (folder / CHAT_SETTINGS).write_text(json.dumps(settings, indent=2))
 
 
 @contextmanager
@@ -56,8 +59,19 @@ def _upload(api: huggingface_hub.HfApi, name: str, folder: Path) -> None:
         config["base_model_name_or_path"] = _card.public_name(config["base_model_name_or_path"])[0]
         contents["adapter_config.json"] = json.dumps(config, indent=2).encode()
     with _hub_errors(f"The model is in {folder}. To try again, delete that and repeat the command."):
-        operations = [huggingface_hub.CommitOperationAdd(each, source) for each, source in contents.items()]
+        # An earlier model's files would be loaded in place of this one's. The repository's history keeps them.
+        earlier = {each.rfilename for each in api.model_info(name).siblings or ()} - contents.keys()
+        operations: list[Any] = [huggingface_hub.CommitOperationDelete(x) for x in earlier if _MODEL_FILES.fullmatch(x)]
+        operations += [huggingface_hub.CommitOperationAdd(each, source) for each, source in contents.items()]
         api.create_commit(name, operations, commit_message="Upload a fine-tuned model")
+
+
+def _usual_folder(trained: TrainedModel, options: argparse.Namespace) -> Path:
+    """It is beside the run's folder, as in `out-merged` or `out-checkpoint-5-adapter`."""
+    given = Path(options.folder).expanduser().resolve()
+    home = trained.run.resolve() if trained.run else given
+    name = home.name if given == home else f"{home.name}-{given.name}"
+    return home.with_name(f"{name}-{'adapter' if options.adapter else 'merged'}")
 
 
 def run(trained: TrainedModel, options: argparse.Namespace) -> int:
@@ -65,14 +79,7 @@ def run(trained: TrainedModel, options: argparse.Namespace) -> int:
         raise UsageError(f"{options.folder} holds a whole model, and no adapter. Leave out --adapter.")
     if options.public and not options.push:
         raise UsageError("--public is for an upload. Give --push USER/NAME too.")
-    given = Path(options.folder).expanduser().resolve()
-    name = (
-        given.name
-        if trained.run in (None, Path(options.folder).expanduser().absolute())
-        else f"{given.parent.name}-{given.name}"
-    )
-    usual = (trained.run or given).resolve().with_name(f"{name}-{'adapter' if options.adapter else 'merged'}")
-    target = Path(options.output_dir).expanduser().absolute() if options.output_dir else usual
+    target = Path(options.output_dir or _usual_folder(trained, options)).expanduser().absolute()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UsageError(f"{target} exists and is not an empty folder. Name a new one with --output-dir.")
     api = huggingface_hub.HfApi()

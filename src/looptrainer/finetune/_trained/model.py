@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import math
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +24,7 @@ from looptrainer.finetune._layout import ADAPTER, CHAT_SETTINGS, MERGED, RECORD
 from looptrainer.finetune._progress import ProgressChannel
 
 _FROM_SETTINGS = "max_length", "processor_options", "load_in_4bit"
+_FOR_TEMPLATE = "system_prompt", "chat_template_kwargs"
 
 
 def _has_model(folder: Path) -> bool:
@@ -69,8 +71,21 @@ class TrainedModel:
     def _exported_record(path: Path) -> dict[str, Any]:
         saved = manifest.read_json(path / CHAT_SETTINGS)
         saved = saved if isinstance(saved, dict) else {}
-        data = {name: saved.get(name) for name in ("system_prompt", "chat_template_kwargs")}
-        return {"data": data, "has_chats": saved.get("has_chats", True)}
+        return {
+            "data": {name: saved.get(name) for name in _FOR_TEMPLATE},
+            "settings": {"load_in_4bit": saved.get("load_in_4bit")},
+            "has_chats": saved.get("has_chats", True),
+            "base_weights": saved.get("base_weights"),
+        }
+
+    def chat_settings(self, as_adapter: bool) -> dict[str, Any]:
+        """What an export must know of the run, and `_exported_record` reads. Defaults are left out."""
+        settings = {name: getattr(self.config, name) for name in _FOR_TEMPLATE}
+        if as_adapter:
+            settings |= {"load_in_4bit": self.config.load_in_4bit, "base_weights": self.record.get("base_weights")}
+        return {name: each for name, each in settings.items() if each} | (
+            {} if self.has_chats else {"has_chats": False}
+        )
 
     def _weights_in(self, path: Path) -> tuple[Path, int | None]:
         models = self.record.get("models", {})
@@ -81,7 +96,10 @@ class TrainedModel:
         ]
         if path == self.run:
             last = catalog.last_step(path)
-            found = next((each for each in written if _has_model(each[0])), (path / f"checkpoint-{last}", last))
+            # A run that was resumed and then cut off has trained on since it wrote its model.
+            is_outdated = any((last or 0) > each.get("written_at", math.inf) for each in models.values())
+            current = (each for each in written if _has_model(each[0]) and not is_outdated)
+            found = next(current, (path / f"checkpoint-{last}", last))
         else:
             found = path, dict(written).get(path, catalog.step_of(path))
         if not _has_model(found[0]) or (catalog.step_of(found[0]) is not None and not catalog.is_checkpoint(found[0])):
@@ -115,20 +133,16 @@ class TrainedModel:
         return self._loaded(self.source, for_export)
 
     def load_untrained(self) -> Any:
-        """The model that the job began with, or `None` if it is not known."""
-        settings = self.record.get("settings", {})
-        began_with = self.record.get("started_from") or settings.get("model", "")
-        has_own_adapter = Path(began_with, "adapter_config.json").is_file()
-        if self.source.adapter is not None and not has_own_adapter:
+        """The model that the job began with, or `None` if that is not known, has moved or has changed."""
+        settings, began_as_adapter = self.record.get("settings", {}), self.record.get("card", {}).get("continues")
+        if self.source.adapter is not None and not began_as_adapter:
             return self._loaded(self.source, with_adapter=False)
-        if self._base_model and not has_own_adapter:
-            began_with = self._base_model
-        if not began_with or began_with.startswith("weights "):
+        identity = settings.get("model", "")  # It is a name on the Hub, or a digest of a folder's weights.
+        name = (None if began_as_adapter else self._base_model) or self.record.get("started_from") or identity
+        if not name or (identity.startswith("weights ") and _settings.weights_in(Path(name)) != identity):
             return None
-        revision = settings.get("revision")
-        source = PretrainedSource(
-            replace(self.config, model=began_with, revision=revision), self._channel, self._base_model
-        )
+        config = replace(self.config, model=name, revision=settings.get("revision"))
+        source = PretrainedSource(config, self._channel, self._base_model)
         source.processor, source.may_grow = self.source.processor, bool(settings.get("new_tokens")) or source.may_grow
         return self._loaded(source)
 

@@ -42,6 +42,7 @@ def _evaluate(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--columns", nargs="+", type=pair, metavar="KEY=VALUE", help="those of --data, if they are not the job's"
     )
+    parser.add_argument("--ignore", nargs="+", default=[], metavar="NAME", help="more columns of --data to leave out")
     parser.add_argument(
         "--max-rows", type=_at_least(1), default=200, metavar="N", help="to score, evenly spread (default: 200)"
     )
