@@ -160,6 +160,8 @@ def messages():
     """What looptrainer says about unpadding, at any level."""
     said, logger, handler = [], logging.getLogger("looptrainer"), logging.Handler()
     handler.emit = lambda record: said.extend([record.getMessage()] * ("unpad" in record.getMessage()))
+    # That line may recommend unpad, which depends on the clock.
+    handler.addFilter(lambda record: not record.getMessage().startswith("Where the time went"))
     level = logger.level
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
