@@ -74,6 +74,21 @@ def test_chat_answers_each_piped_line_as_it_was_trained(run, part, monkeypatch):
     assert prompts == [prompt_of(each).input_ids for each in ("aaa 1", "bbb 2")]
 
 
+def test_typed_lines_are_one_chat_until_it_is_cleared(run, monkeypatch):
+    lengths, generate = [], transformers.LlamaForCausalLM.generate
+    monkeypatch.setattr(
+        transformers.LlamaForCausalLM,
+        "generate",
+        lambda self, **inputs: (lengths.append(inputs["input_ids"].shape[1]), generate(self, **inputs))[1],
+    )
+    typed = io.StringIO(f"aaa 1\nbbb 2\n/clear\n{'x' * 600}\nbbb 2\n")
+    typed.isatty = lambda: True
+    monkeypatch.setattr("sys.stdin", typed)
+    status, _, errors = command(run, "--max-tokens", 4, name="chat")
+    assert (status, "leaves the model no room" in errors) == (0, True)
+    assert lengths[0] == lengths[2] < lengths[1]
+
+
 def test_evaluate_gives_plain_torch_s_losses(run, model):
     rows = [ROWS[0], ROWS[1], {"question": "aaa 4", "answer": "never"}]
     result = json.loads(done("evaluate", run, "--data", jsonl(rows), "--json"))
