@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from looptrainer._session import batching
+from looptrainer._step.oom_splitting import has_rows
 from looptrainer._utils.batches import IGNORED
 from looptrainer._utils.errors import nearest
 
@@ -30,8 +32,10 @@ def rows_of(given: Any) -> list[Any]:
     """A collated batch is taken apart, and loses its padding."""
     if not batching.is_batch(given):
         return batching.listed(given)
+    # Only tensors and lists are cut by rows.
+    given = {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in given.items()}
     rows = [
-        {key: value[0] for key, value in each.items() if _has_rows(value)} for each in batching.split(given, 1, False)
+        {key: value[0] for key, value in each.items() if has_rows(value)} for each in batching.split(given, 1, False)
     ]
     if len(rows) != len(given.get("input_ids", rows)):
         raise ValueError("This batch can't be cut into rows. Give a list of rows.")
@@ -39,10 +43,6 @@ def rows_of(given: Any) -> list[Any]:
         real = row["attention_mask"].bool()
         row.update({key: value[real] for key, value in row.items() if getattr(value, "shape", None) == real.shape})
     return rows
-
-
-def _has_rows(value: Any) -> bool:
-    return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
 
 
 def _checked(number: int, row: Any, vocabulary: int) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def _per_label(number: int, row: Mapping[str, Any], name: str, default: float | 
         values = values.reshape(()) / counted.sum()  # It is the row's sum, which is how TRL stores it.
     elif values.numel() == 1:
         values = values.reshape(())
-    elif values.shape not in ((), (int(counted.sum()),)):
+    elif values.shape != (int(counted.sum()),):
         raise ValueError(
             f"The {name} of row {number} has the shape {tuple(values.shape)}. Give one number, one for each of its "
             f"{int(counted.sum())} labelled tokens, or one for each of its {len(counted)} tokens."

@@ -28,19 +28,19 @@ Phase = TypeVar("Phase", bound=Callable[..., Any])
 def rows_in(batch: Any) -> int:
     """0 unless every tensor and list has one entry per row."""
     values = batch.values() if isinstance(batch, Mapping) else ()
-    lengths = {len(value) for value in values if isinstance(value, (list, tuple, Mapping)) or _has_rows(value)}
+    lengths = {len(value) for value in values if isinstance(value, (list, tuple, Mapping)) or has_rows(value)}
     nested = any(isinstance(value, Mapping) for value in values)
     return lengths.pop() if len(lengths) == 1 and not nested else 0
 
 
-def _has_rows(value: Any) -> bool:
+def has_rows(value: Any) -> bool:
     return isinstance(value, (list, tuple)) or (torch.is_tensor(value) and value.ndim > 0)
 
 
 def pieces_of(batch: Any, size: int) -> Iterator[Any]:
     for start in range(0, rows_in(batch), size):
         piece = copy.copy(batch)
-        piece.update({key: value[start : start + size] for key, value in batch.items() if _has_rows(value)})
+        piece.update({key: value[start : start + size] for key, value in batch.items() if has_rows(value)})
         yield piece
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy
 import peft
 import pytest
 import torch
@@ -481,3 +482,12 @@ def test_samples_after_a_soft_prompt_agree_with_forward():
     assert_close(
         [each.logprobs for each in samples], session.forward([each.row() for each in samples], "cross_entropy").logprobs
     )
+
+
+def test_each_row_of_a_collated_batch_gets_its_own_entry_of_a_numpy_column():
+    session, weights = opened(CASE), [0.0, 1.0, 2.0, 3.0]
+    expected = session.forward(
+        [{**row, "weights": each} for row, each in zip(ROWS, weights, strict=False)], "cross_entropy"
+    )
+    got = session.forward({**collate(ROWS[:4]), "weights": numpy.array(weights)}, "cross_entropy")
+    assert got.loss == pytest.approx(expected.loss)
