@@ -10,7 +10,7 @@ import torch
 
 from looptrainer._compat.features import since
 from looptrainer._compat.patching import patch_attr
-from looptrainer._utils.models import core_model, saves_adapter, uncompiled
+from looptrainer._utils.models import core_model, saves_adapter, uncompiled, unwrapped
 
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def generating(trainer: LoopTrainer, config: Any) -> Iterator[None]:
     """Have `generate` go by `config` alone. From 4.50 it would fill in the model's own settings."""
     model = uncompiled(trainer.model)
-    inner = getattr(model, "_fsdp_wrapped_module", model)
+    inner = unwrapped(model)
     with ExitStack() as stack:
         core = inner.get_base_model() if saves_adapter(inner) else inner
         for owner in dict.fromkeys((inner, core, core_model(trainer))):

@@ -12,7 +12,7 @@ from looptrainer._diagnosis import text
 from looptrainer._diagnosis.report import NotChecked, Outcome, listed
 from looptrainer._diagnosis.sample import Drawn, Sample
 from looptrainer._utils.batches import IGNORED
-from looptrainer._utils.models import core_model
+from looptrainer._utils.models import core_model, end_tokens
 
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
@@ -102,7 +102,8 @@ class Labels:
     def __init__(self, trainer: LoopTrainer, sample: Sample) -> None:
         self._trainer, self._tokenizer, self._rows = trainer, compat.tokenizer(trainer), list[_Row]()
         model, self._is_causal = core_model(trainer), compat.predicts_next_token(trainer)
-        self._config, self._generation = getattr(model, "config", None), getattr(model, "generation_config", None)
+        self._config = getattr(model, "config", None)
+        self._ends = end_tokens(self._tokenizer, self._config, getattr(model, "generation_config", None))
         self._is_seq2seq = bool(getattr(self._config, "is_encoder_decoder", False))
         for drawn in sample.drawn:
             self._rows += _rows(drawn, len(self._rows))
@@ -154,7 +155,7 @@ class Labels:
         def has_some(row: _Row) -> bool:
             if row.real is not None:
                 return bool({*row.labels[row.trained & ~row.real].tolist()} - {ignored})
-            run = 2 if self._pad in self._end_tokens() else 1  # One such token is the row's end.
+            run = 2 if self._pad in self._ends else 1  # One such token is the row's end.
             return self._generates and self._pad is not None and row.labels[-run:].tolist() == [self._pad] * run
 
         if not (rows := list(filter(has_some, self._rows))):
@@ -164,13 +165,9 @@ class Labels:
             "good. Set the labels to -100 wherever attention_mask is 0."
         )
 
-    def _end_tokens(self) -> set[Any]:
-        given = (getattr(each, "eos_token_id", None) for each in (self._tokenizer, self._config, self._generation))
-        return {token for each in given for token in (each if isinstance(each, (list, tuple)) else [each])} - {None}
-
     def _no_end_token(self) -> str | None:
         answers = [row.labels[row.trained].tolist() for row in self._rows if row.trained.any()]
-        ends = self._end_tokens()
+        ends = self._ends
         # A chat template may end each turn with a special token of its own, and then a line break.
         added = getattr(self._tokenizer, "added_tokens_decoder", {})
         closing = {token for token, each in added.items() if each.special}

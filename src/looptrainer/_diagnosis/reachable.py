@@ -27,7 +27,7 @@ DATA = "train_dataset", "eval_dataset"
 _LIBRARIES = {"looptrainer", "torch", "transformers", "accelerate", "peft", "trl", "sentence_transformers", "builtins"}
 _INSTALLED = tuple(sysconfig.get_paths()[name] for name in ("stdlib", "platstdlib", "purelib", "platlib"))
 _WITH_STATE = torch.nn.Module, torch.utils.data.Dataset, TrainerCallback, PretrainedConfig, GenerationConfig
-_MOST_ITEMS = 4096  # A larger list or dict is taken for data, and its items are left alone.
+MOST_ITEMS = 4096  # A larger list or dict is taken for data, and its items are left alone.
 _NOT_IN_PATHS = "_modules", "_parameters", "_buffers"
 
 
@@ -56,12 +56,12 @@ class _Walk:
     def parts(self, path: str, thing: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(thing, dict):
             # An optimizer's state has an item for each parameter, however many there are.
-            if len(thing) <= _MOST_ITEMS or torch.is_tensor(next(iter(thing))):
+            if len(thing) <= MOST_ITEMS or torch.is_tensor(next(iter(thing))):
                 for number, (key, value) in enumerate(thing.items()):
                     name = key if isinstance(key, (str, int)) else number
                     yield path if name in _NOT_IN_PATHS else f"{path}.{name}", value
         elif isinstance(thing, (list, tuple, deque)):
-            if len(thing) <= _MOST_ITEMS and not is_flat(thing):
+            if len(thing) <= MOST_ITEMS and not is_flat(thing):
                 yield from ((f"{path}.{number}", value) for number, value in enumerate(thing))
         elif isinstance(thing, CellType):
             with suppress(ValueError):  # The variable has not been assigned yet.

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from looptrainer._diagnosis import trials
-from looptrainer._diagnosis.reachable import SCALARS, is_flat, parameters, reachable
+from looptrainer._diagnosis.reachable import MOST_ITEMS, SCALARS, is_flat, parameters, reachable
 from looptrainer._diagnosis.sketches import sketch
 from looptrainer._utils.optimizers import parameters_of
 from looptrainer._utils.plan import count_updates
@@ -71,7 +71,7 @@ def _value(thing: Any) -> object:
     if isinstance(thing, (list, tuple, deque, set)) and is_flat(thing):
         return sorted(map(repr, thing)) if isinstance(thing, set) else list(thing)
     if isinstance(thing, (list, deque, dict, set)):
-        return f"{len(thing)} items" if len(thing) > 4096 else None
+        return f"{len(thing)} items" if len(thing) > MOST_ITEMS else None
     if isinstance(thing, torch.Generator):
         return thing.get_state().tolist()
     if isinstance(thing, (random.Random, np.random.Generator)):

@@ -106,13 +106,14 @@ def with_labels(batch: Any) -> Any:
 
 def with_positions(trainer: LoopTrainer, batch: Any) -> Any:
     """A model with learned positions, such as GPT-2, would count the padding on a row's left."""
-    model = core_model(trainer)
     mask = batch.get("attention_mask") if isinstance(batch, dict) and "position_ids" not in batch else None
-    length = getattr(getattr(model, "config", None), "max_position_embeddings", None)
-    if not torch.is_tensor(mask) or mask.ndim != 2 or "position_ids" not in inspect.signature(model.forward).parameters:
+    if not torch.is_tensor(mask) or mask.ndim != 2 or mask[:, 0].all():
         return batch
+    model = core_model(trainer)
+    length = getattr(getattr(model, "config", None), "max_position_embeddings", None)
     tables = (x for x in model.modules() if isinstance(x, torch.nn.Embedding) and x is not model.get_input_embeddings())
-    if not any(each.num_embeddings == length for each in tables) or mask[:, 0].all():
+    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+    if not (takes_positions and any(each.num_embeddings == length for each in tables)):
         return batch
     return {**batch, "position_ids": (mask.long().cumsum(1) - 1).clamp(min=0)}
 

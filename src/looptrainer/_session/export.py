@@ -16,7 +16,7 @@ from looptrainer._session import weights
 from looptrainer._utils import disk
 from looptrainer._utils.adapters import merged
 from looptrainer._utils.distributed import Collectives
-from looptrainer._utils.models import saves_adapter, uncompiled
+from looptrainer._utils.models import saves_adapter, uncompiled, unwrapped
 
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
@@ -55,7 +55,7 @@ def _require_empty(folder: Path) -> None:
 
 def _rebuilt(trainer: LoopTrainer, state: dict[str, torch.Tensor]) -> Any:
     """A new model with the whole weights, each in its own dtype. FSDP's own modules can't be copied."""
-    inner = getattr(uncompiled(trainer.model), "_fsdp_wrapped_module", uncompiled(trainer.model))
+    inner = unwrapped(trainer.model)
     core = inner.get_base_model() if saves_adapter(inner) else inner
     kind = next(cls for cls in type(core).__mro__ if not cls.__module__.startswith("torch."))
     model = kind(copy.deepcopy(core.config))

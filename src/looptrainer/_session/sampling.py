@@ -16,7 +16,7 @@ from looptrainer import compat
 from looptrainer._session.logprobs import of_targets
 from looptrainer._utils.batches import IGNORED
 from looptrainer._utils.distributed import Collectives
-from looptrainer._utils.models import can_generate, core_model, uncompiled
+from looptrainer._utils.models import can_generate, core_model, end_tokens, uncompiled
 from looptrainer._utils.modules import evaluating
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ class _Chooser:
     Each answer has its own random numbers, so it doesn't depend on the other prompts or on the batch size.
     """
 
-    def __init__(self, settings: Settings, draws: torch.Tensor, ends: Sequence[int], tokenizer: Any) -> None:
+    def __init__(self, settings: Settings, draws: torch.Tensor, ends: set[int], tokenizer: Any) -> None:
         self._settings, self._draws, self._ends, self._tokenizer = settings, draws, ends, tokenizer
         self._texts = [each for each in settings.stop if isinstance(each, str)]
         self._filters = LogitsProcessorList([TopKLogitsWarper(settings.top_k)] if settings.top_k else [])
@@ -153,9 +153,8 @@ class Sampler:
             raise ValueError(f"sample() needs a causal language model, and a {type(self._core).__name__} is none.")
         if self._tokenizer is None and any(isinstance(each, str) for each in settings.stop):
             raise ValueError("A text in stop needs a tokenizer. Give the trainer one, as processing_class.")
-        known = (getattr(each, "eos_token_id", None) for each in (self._core.generation_config, self._tokenizer))
-        ends = [token for each in known for token in (each if isinstance(each, (list, tuple)) else [each])]
-        self._ends = [token for token in (*ends, *settings.stop) if isinstance(token, int)]
+        stops = {token for token in settings.stop if isinstance(token, int)}
+        self._ends = end_tokens(self._core.generation_config, self._tokenizer) | stops
 
     def _tokenized(self, prompts: Any) -> list[list[int]]:
         if isinstance(prompts, (str, Mapping)) or not hasattr(prompts, "__iter__"):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from looptrainer._utils import tensors
+from looptrainer._utils.optimizers import parameters_of
 
 if TYPE_CHECKING:
     from looptrainer.trainer import LoopTrainer
@@ -47,6 +48,6 @@ def optimizer_state(trainer: LoopTrainer) -> dict[str, Any]:
 
 
 def sharded_optimizer_state(trainer: LoopTrainer, saved: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = [parameter for group in trainer.optimizer.param_groups for parameter in group["params"]]
+    parameters = list(parameters_of(trainer.optimizer))
     state = {i: {key: like(parameters[i], value) for key, value in own.items()} for i, own in saved["state"].items()}
     return {**saved, "state": state}

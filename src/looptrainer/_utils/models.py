@@ -17,6 +17,11 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
+def unwrapped(model: Any) -> Any:
+    """The module inside the wrappers of `torch.compile` and of FSDP 1."""
+    return getattr(uncompiled(model), "_fsdp_wrapped_module", uncompiled(model))
+
+
 def saves_adapter(model: Any) -> bool:
     peft = sys.modules.get("peft")
     return peft is not None and isinstance(uncompiled(model), peft.PeftModel)
@@ -28,6 +33,13 @@ def can_generate(model: Any) -> bool:
 
 def tokenizer_of(processor: Any) -> Any:
     return getattr(processor, "tokenizer", processor)
+
+
+def end_tokens(*holders: Any) -> set[int]:
+    """Those that any of these tokenizers and configs names. Each may name one, several or none."""
+    named = (getattr(holder, "eos_token_id", None) for holder in holders)
+    tokens = (token for each in named for token in (each if isinstance(each, (list, tuple)) else [each]))
+    return {token for token in tokens if token is not None}
 
 
 def core_model(trainer: LoopTrainer) -> Any:

@@ -7,11 +7,16 @@ from pathlib import Path
 
 import yaml
 
-from looptrainer._utils.errors import UsageError
+from looptrainer._utils.errors import UsageError, nearest
 from looptrainer._utils.logging import OnceLogger
 from looptrainer._utils.text import opened
 
 MOST_BYTES, MOST_VALUES, _MOST_LEVELS = 2**18, 20_000, 32
+
+
+def require_file(path: Path) -> None:
+    if not path.is_file():
+        raise UsageError(f"There is no file {path}.{nearest(path.name, (each.name for each in path.parent.glob('*')))}")
 
 
 def read_config(path: Path) -> str:

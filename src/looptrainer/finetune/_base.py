@@ -66,7 +66,8 @@ class PretrainedSource:
         load = partial(loader.from_pretrained, **(config.processor_options or {}))
         self.processor = self._fetch(load, str(self.adapter) if has_own else self.name)
         tokenizer = tokenizer_of(self.processor)
-        if known := [each for each in config.new_tokens if each in tokenizer.get_vocab()]:
+        vocabulary = tokenizer.get_vocab() if config.new_tokens else {}
+        if known := [each for each in config.new_tokens if each in vocabulary]:
             raise UsageError(f"new_tokens has {known[0]!r}, which is a token already. Leave it out.")
         tokenizer.add_tokens(list(config.new_tokens))
         self.may_grow = bool(config.new_tokens) or _has_new_tokens(self.adapter, len(tokenizer))

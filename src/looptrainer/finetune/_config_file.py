@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from looptrainer._utils.errors import UsageError, nearest
-from looptrainer._utils.yaml_files import invalid, read_config
+from looptrainer._utils.errors import UsageError
+from looptrainer._utils.yaml_files import invalid, read_config, require_file
 from looptrainer.finetune._config import FinetuneConfig, option_meant, without_secrets
 
 _FIELDS = {item.name: item for item in fields(FinetuneConfig)}
@@ -20,8 +20,7 @@ _OF_ONE_START = "output_dir", "restart", "extend"
 
 
 def read(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise UsageError(f"There is no file {path}.{nearest(path.name, (each.name for each in path.parent.glob('*')))}")
+    require_file(path)
     try:
         loaded = yaml.safe_load(read_config(path))
     except (yaml.YAMLError, ValueError) as error:

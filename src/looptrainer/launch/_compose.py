@@ -21,7 +21,7 @@ from omegaconf.resolvers import oc
 
 from looptrainer import compat
 from looptrainer._utils.errors import UsageError, nearest
-from looptrainer._utils.yaml_files import MOST_BYTES
+from looptrainer._utils.yaml_files import MOST_BYTES, require_file
 from looptrainer.launch import _hydra
 from looptrainer.launch._tree import Tree, children, leaves, mapped
 
@@ -31,8 +31,7 @@ _ENV = re.compile(r"\boc\.env(?=\s*:)")
 
 
 def _composed(path: Path, overrides: Sequence[str]) -> DictConfig:
-    if not path.is_file():
-        raise UsageError(f"There is no file {path}.{nearest(path.name, (each.name for each in path.parent.glob('*')))}")
+    require_file(path)
     try:
         return _hydra.load(path, overrides)
     except (HydraException, OmegaConfBaseException, ValueError) as error:

@@ -21,6 +21,12 @@ def _padded(lists: Sequence[Sequence[int]], fill: int) -> torch.Tensor:
     return pad_sequence([torch.tensor(each) for each in lists], batch_first=True, padding_value=fill)
 
 
+def last_answer(labels: Sequence[int]) -> slice:
+    """The last unbroken run of trained tokens."""
+    end = max(index for index, label in enumerate(labels) if label != IGNORED) + 1
+    return slice(max(index for index in range(end) if labels[index] == IGNORED) + 1, end)
+
+
 def text_batch(rows: Rows, padding: int) -> dict[str, torch.Tensor]:
     batch = {
         key: _padded([row[key] for row in rows], fill) for key, fill in (("input_ids", padding), ("labels", IGNORED))

@@ -10,7 +10,7 @@ from looptrainer._utils.errors import UsageError
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._data import formats
 from looptrainer.finetune._data.answers import common_prefix_length
-from looptrainer.finetune._data.collators import IGNORED
+from looptrainer.finetune._data.collators import IGNORED, last_answer
 from looptrainer.finetune._data.records import EmptyRow, RowError, plain_name
 from looptrainer.finetune._data.tokens import Encoded
 from looptrainer.finetune._data.turns import turns_in
@@ -48,20 +48,15 @@ def pair_formats(values: Mapping[str, Any], config: FinetuneConfig) -> list[form
     return [formats.detect(values, read_as(role, column)) for column in pair]
 
 
-def _last_answer(encoded: Encoded) -> dict[str, Any] | None:
+def _up_to_last_answer(encoded: Encoded) -> dict[str, Any] | None:
     """The example up to the end of the row's last answer, or `None` if that doesn't fit."""
     if not encoded.examples or encoded.lost_answers or (encoded.opening is None and len(encoded.examples) > 1):
         return None
     example = encoded.examples[-1]
     if example["images"]:
         raise RowError("DPO and KTO don't take pictures here. Give --objective sft, or --columns image=")
-    end = max(index for index, label in enumerate(example["labels"]) if label != IGNORED) + 1
+    end = last_answer(example["labels"]).stop
     return {**example, "input_ids": example["input_ids"][:end], "labels": example["labels"][:end]}
-
-
-def _answer_start(labels: Sequence[int], end: int) -> int:
-    """Where the answer begins that has the token before `end`."""
-    return next(index + 1 for index in range(end - 1, -1, -1) if labels[index] == IGNORED)
 
 
 def _with_prompt(example: dict[str, Any], start: int, **more: Any) -> Encoded:
@@ -76,14 +71,14 @@ def judged(encoded: Encoded, is_good: bool | None) -> Encoded:
     """For KTO. The verdict is on the last answer."""
     if is_good is None:
         raise EmptyRow("it has no verdict")
-    if (example := _last_answer(encoded)) is None:
+    if (example := _up_to_last_answer(encoded)) is None:
         return Encoded(length=encoded.length)
-    return _with_prompt(example, _answer_start(example["labels"], len(example["labels"])), good=is_good)
+    return _with_prompt(example, last_answer(example["labels"]).start, good=is_good)
 
 
 def paired(chosen: Encoded, rejected: Encoded) -> Encoded:
     """For DPO. The prompt ends before the first answer that differs or, in plain texts, where they differ."""
-    better, worse = _last_answer(chosen), _last_answer(rejected)
+    better, worse = _up_to_last_answer(chosen), _up_to_last_answer(rejected)
     if better is None or worse is None:
         return Encoded(length=max(chosen.length, rejected.length))
     if better["input_ids"] == worse["input_ids"]:
@@ -96,5 +91,5 @@ def paired(chosen: Encoded, rejected: Encoded) -> Encoded:
         )
     if IGNORED in (better["labels"][common], worse["labels"][common]):
         raise RowError("the chosen and the rejected answer follow different prompts. Give both the same one.")
-    start = common if chosen.opening is None else _answer_start(better["labels"], common + 1)
+    start = common if chosen.opening is None else last_answer(better["labels"][: common + 1]).start
     return _with_prompt(better, start, rejected=worse["input_ids"][start:])

@@ -23,7 +23,7 @@ from looptrainer._utils.errors import UsageError, printable
 from looptrainer._utils.logging import OnceLogger
 from looptrainer._utils.models import tokenizer_of
 from looptrainer.finetune._config import as_tuple
-from looptrainer.finetune._data.collators import IGNORED
+from looptrainer.finetune._data.collators import IGNORED, last_answer
 from looptrainer.finetune._data.examples import ExampleReader
 from looptrainer.finetune._data.records import RowError
 from looptrainer.finetune._data.store import ExampleStore
@@ -32,7 +32,7 @@ from looptrainer.finetune._layout import EVALUATION_ROWS
 from looptrainer.finetune._model import free_memory
 from looptrainer.finetune._progress import ProgressChannel
 from looptrainer.finetune._trained.model import TrainedModel
-from looptrainer.finetune._trained.scores import Row, Scorer, last_answer
+from looptrainer.finetune._trained.scores import Row, Scorer
 
 _SHORT_ANSWER, _SHOWN_TOKENS, _SHOWN_CHARACTERS = 32, 48, 200
 _SCORES = {

@@ -11,16 +11,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from looptrainer._utils.models import tokenizer_of
 from looptrainer.finetune._data import collators
-from looptrainer.finetune._data.collators import IGNORED
+from looptrainer.finetune._data.collators import IGNORED, last_answer
 from looptrainer.finetune._trained.generation import generate, room_after
 
 Row = Mapping[str, Any]
 _PROMPTS_AT_ONCE = 8
-
-
-def last_answer(labels: Sequence[int]) -> slice:
-    end = max(index for index, label in enumerate(labels) if label != IGNORED) + 1
-    return slice(max(index for index in range(end) if labels[index] == IGNORED) + 1, end)
 
 
 class Scorer:
