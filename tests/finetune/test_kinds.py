@@ -111,6 +111,14 @@ def test_a_job_goes_on_from_an_adapter_and_leaves_that_as_it_is(model):
     assert scores("next")["base"] is None
 
 
+def test_full_training_begins_with_the_adapter_merged(model):
+    first = finished(config(model))[-1]
+    seen = finished(config("out", output_dir="next", method="full", max_steps=1, learning_rate=1e-4))
+    assert next(each.eval_loss for each in seen if each.eval_loss) == pytest.approx(first.best_eval_loss, rel=1e-5)
+    assert jobs.weights("next").keys() == jobs.weights(model).keys()
+    assert not torch.equal(*(jobs.weights(each)["model.norm.weight"] for each in ("next", model)))
+
+
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("whole", [False, True])
 def test_new_tokens_and_embeddings_are_trained_and_kept(tied, whole):

@@ -74,6 +74,10 @@ def test_chat_answers_each_piped_line_as_it_was_trained(run, part, monkeypatch):
     assert prompts == [prompt_of(each).input_ids for each in ("aaa 1", "bbb 2")]
 
 
+def test_a_temperature_draws_other_answers(run, monkeypatch):
+    assert len(set(chat(monkeypatch, "aaa 1\n" * 4, run, "--temperature", 50, "--max-tokens", 4))) > 1
+
+
 def test_typed_lines_are_one_chat_until_it_is_cleared(run, monkeypatch):
     lengths, generate = [], transformers.LlamaForCausalLM.generate
     monkeypatch.setattr(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from tests.harness import configs
 from tests.harness.configs import command, crashed, launched, part, refusal, saved_weights, write
@@ -53,6 +54,16 @@ def test_a_sweep_goes_on_where_it_stopped(again, monkeypatch):
     assert [each for each in begun[before:] if each[0] in FOLDERS[:2]] == [(FOLDERS[1], n) for n in range(4, 9)]
     launched("config.yaml", "+args.seed=2", "args.output_dir=alone")
     assert same("alone", f"out/{FOLDERS[1]}")
+
+
+def test_ranges_and_globs_are_swept():
+    for name, count in (("few", 8), ("many", 12)):
+        Path("sizes").mkdir(exist_ok=True)
+        Path(f"sizes/{name}.yaml").write_text(f"# @package train_dataset\ncount: {count}\n")
+    status, out, errors = command(write(), "-m", "+sizes=glob(*)", "+args.seed=range(1,3)", "--dump-config")
+    assert status == 0, errors
+    runs = [(each["train_dataset"]["count"], each["args"]["seed"]) for each in yaml.safe_load_all(out)]
+    assert runs == [(8, 1), (8, 2), (12, 1), (12, 2)]
 
 
 def test_a_failed_run_does_not_end_the_others():
