@@ -111,6 +111,37 @@ def test_a_job_goes_on_from_an_adapter_and_leaves_that_as_it_is(model):
     assert scores("next")["base"] is None
 
 
+def test_a_job_keeps_its_adapter_s_system_prompt_unless_it_gives_one(model):
+    finished(config(model, system_prompt="Be brief", max_steps=1))
+    assert command("out", "--adapter", name="export")[0] == 0
+
+    def prompted(*arguments):
+        return "Be brief" in json.dumps(dry_run(*arguments)["examples"])
+
+    assert all(prompted(folder, "rows.jsonl") for folder in ("out", "out/checkpoint-1", "out-adapter"))
+    assert not any(prompted("out", "rows.jsonl", "--system-prompt", given) for given in ("", "Other"))
+    finished(config("out", output_dir="next", max_steps=1))
+    assert yaml.safe_load(Path("next/finetune.yaml").read_text())["system_prompt"] == "Be brief"
+
+
+def test_an_adapter_of_4_bit_weights_goes_on_in_4_bits():
+    pytest.importorskip("bitsandbytes")
+    model = jobs.save_language_model("base", hidden_size=64, intermediate_size=64)
+    first = finished(config(model, load_in_4bit=True, use_loftq=True, max_steps=2))[-1]
+    seen = finished(config("out", output_dir="next", max_steps=1))
+    assert next(each.eval_loss for each in seen if each.eval_loss) == pytest.approx(first.best_eval_loss, rel=1e-6)
+    assert "looptrainer export" in refusal("out", "rows.jsonl", "--method", "full")
+
+
+def test_a_job_is_refused_if_its_adapter_s_base_has_changed():
+    finished(config(jobs.save_language_model("base"), max_steps=1))
+    changed = transformers.AutoModelForCausalLM.from_pretrained("base")
+    changed.model.norm.weight.data += 1
+    changed.save_pretrained("changed")
+    shutil.copyfile("changed/model.safetensors", "base/model.safetensors")
+    assert "other weights" in refusal("out", "rows.jsonl")
+
+
 def test_full_training_begins_with_the_adapter_merged(model):
     first = finished(config(model))[-1]
     seen = finished(config("out", output_dir="next", method="full", max_steps=1, learning_rate=1e-4))

@@ -20,11 +20,12 @@ from looptrainer._checkpoint import catalog, manifest
 from looptrainer._utils.errors import UsageError
 from looptrainer._utils.models import tokenizer_of
 from looptrainer._utils.rng import fork_rng
-from looptrainer.finetune._config import FinetuneConfig
+from looptrainer.finetune._config import FinetuneConfig, PathLike
 from looptrainer.finetune._layout import RECORD
 from looptrainer.finetune._progress import ProgressChannel
 
 _DEFAULT_MAX_LENGTH = 2048
+NAME_THE_BASE = "Name its base with --base-model, or for a job as base_model_name_or_path in adapter_config.json."
 
 
 class PretrainedSource:
@@ -47,8 +48,8 @@ class PretrainedSource:
             raise UsageError(
                 f"{folder} has no model yet. Resume its job{f', or give {folder}/checkpoint-{last}' if last else ''}."
             )
-        self.adapter = folder.resolve() if (folder / "adapter_config.json").exists() else None
-        name, revision = _base_of(self.adapter, moved_base) if self.adapter else (str(config.model), config.revision)
+        self.adapter = adapter_in(folder)
+        name, revision = base_of(self.adapter, moved_base) if self.adapter else (str(config.model), config.revision)
         self.name = str(Path(name).expanduser().resolve()) if Path(name).expanduser().exists() else name
         self._hub: dict[str, Any] = {"token": config.hub_token, "revision": revision}
         channel.publish(message=f"Loading the tokenizer of {config.model}")
@@ -166,14 +167,17 @@ def _has_new_tokens(adapter: Path | None, vocabulary: int) -> bool:
     return isinstance(settings, dict) and bool(settings.get("trainable_token_indices"))
 
 
-def _base_of(adapter: Path, moved: str | None) -> tuple[str, str | None]:
+def adapter_in(model: PathLike) -> Path | None:
+    folder = Path(model).expanduser()
+    return folder.resolve() if (folder / "adapter_config.json").exists() else None
+
+
+def base_of(adapter: Path, moved: str | None = None) -> tuple[str, str | None]:
+    """The name and the revision of the adapter's base model."""
     settings = manifest.read_json(adapter / "adapter_config.json")
     name = moved or (settings.get("base_model_name_or_path") if isinstance(settings, dict) else None)
     if not isinstance(name, str) or (Path(name).is_absolute() and not Path(name).is_dir()):
-        raise UsageError(
-            f"The base model of {adapter}, {name}, is not there. Name it with --base-model, or for a job as "
-            "base_model_name_or_path in adapter_config.json."
-        )
+        raise UsageError(f"The base model of {adapter}, {name}, is not there. {NAME_THE_BASE}")
     return name, None if moved or not isinstance(settings, dict) else settings.get("revision")
 
 

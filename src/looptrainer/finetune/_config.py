@@ -80,6 +80,7 @@ SWITCH = FieldType("True or False", lambda value: isinstance(value, bool))
 MAPPING = FieldType("a dict", lambda value: isinstance(value, Mapping) and all(isinstance(key, str) for key in value))
 _NAME = FieldType("a name or a path", _is_name, {"metavar": "NAME"})
 _TEXT = FieldType("a text that is not empty", lambda value: isinstance(value, str) and bool(value), {"metavar": "NAME"})
+_ANY_TEXT = FieldType("a text", lambda value: isinstance(value, str), {"metavar": "TEXT"})
 _NAMES = _several("a name or a path, or a list of them", _is_name, metavar="NAME")
 _POSITIVE = _number("a number above 0", lambda value: value > 0)
 _NOT_NEGATIVE = _number("a number, 0 or more", lambda value: value >= 0)
@@ -249,9 +250,7 @@ class FinetuneConfig:
         "builds the prompt from columns, as in '{context}\\n\\nQuestion: {question}'",
         False,
     )
-    system_prompt: str | None = _option(
-        None, "data", _TEXT._replace(parsing={"metavar": "TEXT"}), "for each row that has none of its own", False
-    )
+    system_prompt: str | None = _option(None, "data", _ANY_TEXT, "for each row that has none of its own", False)
     chat_template_kwargs: Mapping[str, Any] | None = _option(
         None, "data", MAPPING, "keywords for the chat template, such as enable_thinking=false", False
     )

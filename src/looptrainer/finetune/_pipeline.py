@@ -16,7 +16,7 @@ from looptrainer._utils.distributed import Collectives
 from looptrainer._utils.errors import UsageError
 from looptrainer._utils.logging import OnceLogger
 from looptrainer._utils.models import tokenizer_of
-from looptrainer.finetune import _best, _export, _model, _settings, _trainer
+from looptrainer.finetune import _best, _export, _model, _origin, _settings, _trainer
 from looptrainer.finetune._base import PretrainedSource
 from looptrainer.finetune._callback import ProgressCallback
 from looptrainer.finetune._checks import check_installation, check_objective
@@ -36,6 +36,7 @@ T = TypeVar("T")
 
 def run(config: FinetuneConfig, path: Path, channel: ProgressChannel) -> dict[str, Any]:
     """Run the job, and return its last state and message. Raises `StopRequested` if a stop left nothing to write."""
+    config = _origin.inheriting(config)
     check_installation(config)
     with compat.mixed_precision(_trainer.precision(config)), ExitStack() as stack:
         return _Pipeline(config, path, channel, stack).outcome()
@@ -43,6 +44,7 @@ def run(config: FinetuneConfig, path: Path, channel: ProgressChannel) -> dict[st
 
 def check(config: FinetuneConfig, channel: ProgressChannel) -> CheckReport:
     """Build the job's trainer in a temporary folder, and run its `check()`."""
+    config = _origin.inheriting(config)
     check_installation(config)
     with compat.mixed_precision(_trainer.precision(config)), ExitStack() as stack:
         path = Path(stack.enter_context(TemporaryDirectory(prefix="looptrainer-", ignore_cleanup_errors=True)))

@@ -20,7 +20,7 @@ from rich.text import Text
 from looptrainer._utils.errors import UsageError, printable
 from looptrainer._utils.logging import OnceLogger
 from looptrainer._utils.models import tokenizer_of
-from looptrainer.finetune import _settings
+from looptrainer.finetune import _origin, _settings
 from looptrainer.finetune._base import PretrainedSource
 from looptrainer.finetune._checks import check_installation, check_objective
 from looptrainer.finetune._config import FinetuneConfig, output_folder
@@ -43,6 +43,7 @@ _TEMPLATES = {
 @contextmanager
 def previewed(config: FinetuneConfig, channel: ProgressChannel, first_rows: int | None = None) -> Iterator[Preview]:
     """Prepare the data as a job would, and yield its summary. The temporary files last until the block ends."""
+    config = _origin.inheriting(config)
     check_installation(config)
     log_once = OnceLogger(enabled=True)
 

@@ -14,17 +14,15 @@ import torch
 from looptrainer._checkpoint import catalog, files, manifest
 from looptrainer._utils.errors import UsageError, nearest
 from looptrainer._utils.models import tokenizer_of
-from looptrainer.finetune import _card, _export, _model, _settings
+from looptrainer.finetune import _card, _export, _model, _origin, _settings
 from looptrainer.finetune._base import PretrainedSource
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._data.examples import READING
 from looptrainer.finetune._data.template import Template
-from looptrainer.finetune._folder import read_record
-from looptrainer.finetune._layout import ADAPTER, CHAT_SETTINGS, MERGED, RECORD
+from looptrainer.finetune._layout import ADAPTER, MERGED
 from looptrainer.finetune._progress import ProgressChannel
 
 _FROM_SETTINGS = "max_length", "processor_options", "load_in_4bit"
-_FOR_TEMPLATE = "system_prompt", "chat_template_kwargs"
 
 
 def _has_model(folder: Path) -> bool:
@@ -52,9 +50,7 @@ class TrainedModel:
         if not path.is_dir():
             beside = (each.name for each in path.parent.glob("*") if each.is_dir())
             raise UsageError(f"There is no folder {given}.{nearest(path.name, beside)}")
-        is_part = path.name in (ADAPTER, MERGED) or catalog.step_of(path) is not None
-        self.run = next((each for each in (path, *[path.parent] * is_part) if (each / RECORD).is_file()), None)
-        self.record = read_record(self.run) if self.run else self._exported_record(path)
+        self.run, self.record = _origin.run_of(path), _origin.record_of(path)
         self.folder, self.step = self._weights_in(path)
         self._base_model, self._channel = base_model, ProgressChannel([])
         data, settings = self.record.get("data", {}), self.record.get("settings", {})
@@ -65,22 +61,11 @@ class TrainedModel:
         )
         self.source = PretrainedSource(self.config, self._channel, base_model)
         if self.source.adapter is not None:
-            self._require_same_base(self.source.name)
-
-    @staticmethod
-    def _exported_record(path: Path) -> dict[str, Any]:
-        saved = manifest.read_json(path / CHAT_SETTINGS)
-        saved = saved if isinstance(saved, dict) else {}
-        return {
-            "data": {name: saved.get(name) for name in _FOR_TEMPLATE},
-            "settings": {"load_in_4bit": saved.get("load_in_4bit")},
-            "has_chats": saved.get("has_chats", True),
-            "base_weights": saved.get("base_weights"),
-        }
+            _origin.require_same_base(self.record, self.source.name)
 
     def chat_settings(self, as_adapter: bool) -> dict[str, Any]:
-        """What an export must know of the run, and `_exported_record` reads. Defaults are left out."""
-        settings = {name: getattr(self.config, name) for name in _FOR_TEMPLATE}
+        """What an export must know of the run, and `record_of` reads. Defaults are left out."""
+        settings = {name: getattr(self.config, name) for name in _origin.FOR_TEMPLATE}
         if as_adapter:
             settings |= {"load_in_4bit": self.config.load_in_4bit, "base_weights": self.record.get("base_weights")}
         return {name: each for name, each in settings.items() if each} | (
@@ -106,11 +91,6 @@ class TrainedModel:
             cause = "Its job has not saved one yet." if self.run else "Give the output folder of looptrainer finetune."
             raise UsageError(f"{path} has no complete model or adapter. {cause}")
         return found
-
-    def _require_same_base(self, name: str) -> None:
-        then = self.record.get("base_weights")
-        if then and Path(name).is_dir() and _settings.weights_in(Path(name)) != then:
-            raise UsageError(f"{name} has other weights than the adapter was trained on. Name those with --base-model.")
 
     @property
     def has_chats(self) -> bool:
