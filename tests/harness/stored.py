@@ -10,6 +10,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
@@ -84,13 +85,35 @@ def launch():
     path = configs.write(args={"save_total_limit": 1}, optimizer=optimizer, scheduler=scheduler, warmup={"epochs": 1})
     save_file(configs.launched(path, "args.output_dir=whole").model.state_dict(), "after.safetensors")
     configs.crashed(path, 5)
-    record = json.loads(Path("out/launch.json").read_text())
-    versions = {name: record["versions"][name] for name in ("python", "accelerate", "torch", "transformers")}
-    record |= {"working_dir": "/gone", "config_dir": "/gone", "versions": versions}
-    Path("out/launch.json").write_text(json.dumps(record, indent=2) + "\n")
-    _gather(f"launch-{record['format']}", "out", "after.safetensors")
+    _without_this_machine(Path("out/launch.json"))
+    _gather(f"launch-{_version('out/launch.json')}", "out", "after.safetensors")
     shutil.rmtree("whole")
     os.remove(path)
+
+
+def sweep():
+    """It is interrupted as its first run begins."""
+    from tests.harness import configs
+
+    path = configs.write()
+    whole = configs.launched(path, "+args.seed=2", "args.output_dir=whole")
+    save_file(whole.model.state_dict(), "after.safetensors")
+    with mock.patch.object(configs.Fuse, "on_step_begin", side_effect=KeyboardInterrupt):
+        configs.command(path, "--multirun", "+args.seed=1,2")
+    for record in Path("out").glob("*/launch.json"):
+        _without_this_machine(record)
+        config = record.with_name("config.yaml")
+        config.write_text(config.read_text().replace(os.getcwd(), "/gone"))
+    _gather(f"sweep-{_version('out/sweep.json')}", "out", "after.safetensors")
+    shutil.rmtree("whole")
+    os.remove(path)
+
+
+def _without_this_machine(path):
+    record = json.loads(path.read_text())
+    versions = {name: record["versions"][name] for name in ("python", "accelerate", "torch", "transformers")}
+    record |= {"working_dir": "/gone", "config_dir": "/gone", "versions": versions}
+    path.write_text(json.dumps(record, indent=2) + "\n")
 
 
 def _gather(folder, *names):
@@ -103,5 +126,5 @@ if __name__ == "__main__":
     sys.path.insert(0, os.getcwd())
     os.makedirs(sys.argv[1])
     os.chdir(sys.argv[1])
-    for write in (checkpoints, state, session, job, launch):
+    for write in (checkpoints, state, session, job, launch, sweep):
         write()

@@ -3,14 +3,17 @@
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from safetensors.torch import load_file
 
 from tests.harness import configs
 from tests.harness.configs import command, crashed, launched, part, refusal, saved_weights, write
+from tools.cells import ROOT
 
 SWEEP = "--multirun", "args.learning_rate=0.1,0.02", "+args.seed=1,2"
 FOLDERS = [f"args.learning_rate={rate},args.seed={seed}" for rate in (0.1, 0.02) for seed in (1, 2)]
@@ -54,6 +57,32 @@ def test_a_sweep_goes_on_where_it_stopped(again, monkeypatch):
     assert [each for each in begun[before:] if each[0] in FOLDERS[:2]] == [(FOLDERS[1], n) for n in range(4, 9)]
     launched("config.yaml", "+args.seed=2", "args.output_dir=alone")
     assert same("alone", f"out/{FOLDERS[1]}")
+
+
+def test_a_second_sweep_into_a_folder_keeps_the_runs_of_the_first():
+    assert command(write(), "-m", "+model.task=none,plain")[0] == 1
+    assert command("config.yaml", "-m", "+args.seed=1,2")[0] == 0
+    status, out, _ = command("--resume", "out")
+    assert (status, table(out)[0][:3], len(table(out))) == (1, ["model.task", "args.seed", "state"], 5)
+    shutil.rmtree("out/model.task=none")
+    status, out, _ = command("--resume", "out")
+    assert (status, len(table(out))) == (0, 4)
+    for folder in Path("out").glob("*=*"):
+        shutil.rmtree(folder)
+    assert "are gone" in refusal("--resume", "out")
+
+
+@pytest.mark.parametrize("stored", sorted(ROOT.glob("tests/formats/sweep-*")), ids=lambda path: path.name)
+def test_a_stored_sweep_goes_on(stored):
+    pytest.importorskip("transformers", minversion="5.0")  # It has that release's arguments.
+    status, out, errors = command("--resume", shutil.copytree(stored / "out", "out"))
+    assert (status, [row[:2] for row in table(out)[1:]]) == (0, [["1", "finished"], ["2", "finished"]]), errors
+    torch.testing.assert_close(saved_weights("out/args.seed=2"), load_file(stored / "after.safetensors"))
+
+
+def test_a_job_s_rows_need_a_collator():
+    reader = part("looptrainer.finetune.load_examples", model="unread", data="rows.jsonl")
+    assert "DataCollatorForSeq2Seq" in refusal(write(train_dataset=reader, data_collator=None))
 
 
 def test_ranges_and_globs_are_swept():

@@ -15,6 +15,7 @@ from looptrainer.launch import _schedule
 from looptrainer.launch._targets import SPECIAL, Signature, locate
 from looptrainer.launch._tree import REFERENCE, Tree, children, is_interpolated, leaves, reference
 from looptrainer.options import LoopOptions
+from looptrainer.trainer import LoopTrainer
 
 # In the order in which they are built. The model is last, as it takes longest to load.
 PARTS = (
@@ -89,6 +90,7 @@ def check(config: Tree, overridden_stages: Collection[str]) -> None:
         if not any(key in config or key in overridden_stages for key in needed):
             raise UsageError(f"The config has no {' or '.join(needed)}. Add one, with a _target_.")
     _check_settings(config)
+    _check_padding(config, {*config, *overridden_stages})
     for key, node in config.items():
         if key in ("args", "trainer", "warmup", "loop_options"):
             _check_nested(children(node, key))
@@ -191,6 +193,18 @@ def _check_clashes(config: Tree, args: Tree) -> None:
                 f"{kind}_dataset would have no effect, as there is a {kind}_dataloader. Remove it, or give the "
                 f"dataloader ${{built:{kind}_dataset}}."
             )
+
+
+def _check_padding(config: Tree, given: Collection[str]) -> None:
+    """`Trainer`'s own collators can't pad labels. Another trainer may have one that can."""
+    dataset = config.get("train_dataset")
+    reads_rows = isinstance(dataset, dict) and dataset.get("_target_") == "looptrainer.finetune.load_examples"
+    may_pad = any(key in given for key in ("data_collator", "train_dataloader"))
+    if reads_rows and not may_pad and trainer_class(config) in (Trainer, LoopTrainer):
+        raise UsageError(
+            "The rows of load_examples have to be padded. Add a data_collator with the _target_ "
+            "transformers.DataCollatorForSeq2Seq and a tokenizer, or make trainer._target_ trl.SFTTrainer."
+        )
 
 
 def _check_references(config: Tree, built: set[str]) -> None:

@@ -51,6 +51,12 @@ def _quoted(folder: Path) -> str:
     return "'" + re.sub(r"(\\*)('|\$\{|\\$)", r"\1\1\\\2", str(folder)) + "'"
 
 
+def _recorded(folder: Path) -> list[dict[str, Any]]:
+    """The runs in the folder's record, but for those that have been deleted."""
+    runs = records.read(folder / RECORD, _FORMAT, {"runs": list})["runs"] if (folder / RECORD).exists() else []
+    return [each for each in runs if (folder / each["folder"]).exists()]
+
+
 class Sweep:
     """Every run's config has been composed and checked by the time that a sweep exists."""
 
@@ -91,9 +97,11 @@ class Sweep:
     @classmethod
     def of_folder(cls, kind: Any, folder: Path, overrides: Sequence[str], allow_changes: bool) -> Sweep:
         runs = []
-        for saved in records.read(folder / RECORD, _FORMAT, {"runs": list})["runs"]:
+        for saved in _recorded(folder):
             own = folder / saved["folder"]
             runs.append(_Run(saved["values"], own, kind.resume(own, overrides, allow_changes=allow_changes)))
+        if not runs:
+            raise UsageError(f"The runs of the sweep in {folder} are gone. Repeat its command to train them again.")
         return cls(folder, runs)
 
     def run(self) -> None:
@@ -102,10 +110,7 @@ class Sweep:
         if self._is_first:
             for run in waiting:
                 run.launcher._run_config.reserve(int(os.environ.get("WORLD_SIZE", "1")))
-            saved = [
-                {"folder": run.folder.relative_to(self.folder).as_posix(), "values": run.values} for run in self.runs
-            ]
-            records.write(self.folder / RECORD, {"format": _FORMAT, "runs": saved})
+            self._write_record()
         for run in waiting:
             environment = dict(os.environ)
             if self._is_first:
@@ -122,6 +127,12 @@ class Sweep:
             run.launcher = None
             _tidy_up(environment)
 
+    def _write_record(self) -> None:
+        """The runs of earlier commands in this folder stay, or a resume would leave them unfinished in silence."""
+        own = [{"folder": run.folder.relative_to(self.folder).as_posix(), "values": run.values} for run in self.runs]
+        runs = {each["folder"]: each for each in (*_recorded(self.folder), *own)}
+        records.write(self.folder / RECORD, {"format": _FORMAT, "runs": list(runs.values())})
+
     def table(self) -> str:
         rows = [
             {**run.values, **_results(run), "folder": str(run.folder.relative_to(self.folder))} for run in self.runs
@@ -129,7 +140,8 @@ class Sweep:
         digests = [_record_of(run).get("data") for run in self.runs]
         if len(set(filter(None, digests))) > 1:  # Such runs' losses can't simply be compared.
             rows = [{**row, "data_digest": (digest or "")[:6]} for row, digest in zip(rows, digests, strict=True)]
-        names = [*dict.fromkeys(name for row in rows for name in row if name != "folder"), "folder"]
+        columns = itertools.chain(*(run.values for run in self.runs), *rows)
+        names = [*dict.fromkeys(name for name in columns if name != "folder"), "folder"]
         lines = [names, *([row.get(name, "") for name in names] for row in rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return printable("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
