@@ -261,6 +261,26 @@ def test_a_nan_on_one_process_is_skipped_by_both(mode, bf16):
     on_two_ranks(work)
 
 
+@pytest.mark.parametrize("mode", ["DDP", "FSDP 1", "FSDP 2, full"])
+def test_processes_replay_a_window_in_step_though_one_has_a_micro_batch_without_labels(mode):
+    class Spoiling(LoopTrainer):
+        def compute_loss(self, *args, **kwargs):
+            loss = super().compute_loss(*args, **kwargs)
+            return loss * (math.nan if (self.state.global_step, self.args.process_index) == (0, 1) else 1)
+
+    def work(rank):
+        case = ModeCase(mode=mode, subclass=in_order)
+        rows = case.data()
+        for row in rows[:4]:
+            row["labels"] = [-100] * len(row["labels"])
+        with mock.patch("looptrainer._diagnosis.bad_step.logger") as logger:
+            outcome(given(case, train_dataset=lambda: rows), Spoiling)
+        return [call.args[0] for call in logger.warning.call_args_list]
+
+    (message,), _ = on_two_ranks(work)
+    assert "micro-batch 1 of 3 on process 1" in message
+
+
 @pytest.mark.parametrize("mode", ["DDP", "FSDP 2, full", "ZeRO 1", "ZeRO 3"])
 def test_extra_losses_and_metrics(mode):
     class Quiet(LoopTrainer):

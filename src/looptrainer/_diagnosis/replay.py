@@ -89,8 +89,6 @@ def replay(trainer: LoopTrainer, batches: Sequence[Any], rng: RNGState | None) -
         return loss.detach()
 
     def run(batch: Any) -> Replayed:
-        if not count_labels(batch, compat.drops_first_label(trainer)):
-            return Replayed(batch, 0.0, [], {})  # It adds nothing to a window, but on its own its mean is NaN.
         with recorded(model, count_rows(batch)) as events:
             inputs = compat.prepare_inputs_anew(trainer, copy.copy(batch))
             with trainer.compute_loss_context_manager():
@@ -103,7 +101,10 @@ def replay(trainer: LoopTrainer, batches: Sequence[Any], rng: RNGState | None) -
         }
         for parameter in trained:
             parameter.grad = None
-        return Replayed(batch, float(loss), events, norms)
+        # Without labels it adds nothing to a window, but its own mean is NaN. It has still had to run, as under FSDP
+        # the other processes' passes wait for this one's.
+        has_labels = count_labels(batch, compat.drops_first_label(trainer))
+        return Replayed(batch, float(loss), events, norms) if has_labels else Replayed(batch, 0.0, [], {})
 
     with ExitStack() as stack:
         stack.enter_context(side_effects_undone(trainer, loop.loss_hooks.loss_fn))
