@@ -7,6 +7,7 @@ import torch
 from transformers import Trainer
 
 from looptrainer import LoopTrainer
+from looptrainer._utils.distributed import leave_group
 from tests.harness.callbacks import calling
 from tests.harness.modes import ModeCase, assert_really, whole_weights
 from tests.harness.runs import history, steps_saved
@@ -24,5 +25,4 @@ stock = case.but(save_strategy="no").build(Trainer)
 stock.train()
 assert torch.equal(whole_weights(trainer), whole_weights(stock))
 assert history(trainer) == history(stock)
-torch.distributed.barrier()
-torch.distributed.destroy_process_group()
+leave_group()
