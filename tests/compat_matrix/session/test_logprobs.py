@@ -466,12 +466,15 @@ def test_an_adapter_may_have_the_name_of_a_layer():
         model = CASE.model()
         config = peft.LoraConfig(r=2, target_modules=["q_proj"])
         (model := peft.get_peft_model(model, config, adapter_name="mine")).add_adapter("0", config)
+        model.heads = torch.nn.ModuleDict({name: torch.nn.Linear(1, 1) for name in ("0", "value")})
         return TrainingSession(given(CASE, model=lambda: model).build(LoopTrainer), adapter="mine")
 
     (first := session()).forward_backward(ROWS)
     first.optim_step()
+    first.model.heads["0"].weight.data.fill_(7)
     first.save_state("state")
     (second := session()).load_state("state")
+    assert second.model.heads["0"].weight.item() == 7
     assert torch.equal(torch.cat(first.forward(ROWS).logprobs), torch.cat(second.forward(ROWS).logprobs))
 
 
