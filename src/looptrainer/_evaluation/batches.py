@@ -12,14 +12,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import torch
 from accelerate.data_loader import BatchSamplerShard, IterableDatasetShard
 from transformers.trainer_utils import has_length
 
 from looptrainer import compat
 from looptrainer._data.loader_parts import loader_parts
 from looptrainer._evaluation.loaders import CountedStream
-from looptrainer._utils.batches import count_rows
+from looptrainer._utils.batches import count_rows, has_rows
 from looptrainer._utils.distributed import Collectives
 
 if TYPE_CHECKING:
@@ -189,5 +188,4 @@ def _first_rows(value: Any, rows: int, size: int) -> Any:
         columns: Any = copy.copy(value)
         columns.update({key: _first_rows(item, rows, size) for key, item in value.items()})
         return columns
-    has_rows = isinstance(value, (list, tuple)) or (torch.is_tensor(value) and value.ndim > 0)
-    return value[:rows] if has_rows and len(value) == size else value
+    return value[:rows] if has_rows(value) and len(value) == size else value

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from looptrainer._session import batching
-from looptrainer._step.oom_splitting import has_rows
-from looptrainer._utils.batches import IGNORED
+from looptrainer._utils.batches import IGNORED, has_rows
 from looptrainer._utils.errors import nearest
 
 if TYPE_CHECKING:
@@ -28,19 +26,18 @@ def predicted(labels: torch.Tensor) -> torch.Tensor:
     return found
 
 
-def rows_of(given: Any) -> list[Any]:
-    """A collated batch is taken apart, and loses its padding."""
+def rows_of(given: Any, wanted: Collection[str] = ()) -> list[Any]:
+    """A collated batch is taken apart, and loses its padding. A `wanted` column's single number goes to every row."""
     if not batching.is_batch(given):
         return batching.listed(given)
-    # Only tensors and lists are cut by rows.
-    given = {key: value.tolist() if isinstance(value, np.ndarray) else value for key, value in given.items()}
     rows = [
-        {key: value[0] for key, value in each.items() if has_rows(value)} for each in batching.split(given, 1, False)
+        {key: value[0] if has_rows(value) else value for key, value in each.items() if has_rows(value) or key in wanted}
+        for each in batching.split(given, 1, False)
     ]
     if len(rows) != len(given.get("input_ids", rows)):
         raise ValueError("This batch can't be cut into rows. Give a list of rows.")
     for row in (each for each in rows if "attention_mask" in each):
-        real = row["attention_mask"].bool()
+        real = torch.as_tensor(row["attention_mask"]).cpu().bool().numpy()  # It can index tensors and arrays alike.
         row.update({key: value[real] for key, value in row.items() if getattr(value, "shape", None) == real.shape})
     return rows
 

@@ -141,9 +141,9 @@ class Requests:
         is_linearised = isinstance(objective, losses.Linearised)
 
         def batches() -> list[Any]:
-            given = columns.rows_of(rows)
-            rows_in_batch = batching.batch_size(size, objective.together, len(given))
             wanted, sums_rows = {} if is_linearised else objective.columns, objective.together > 1
+            given = columns.rows_of(rows, wanted)
+            rows_in_batch = batching.batch_size(size, objective.together, len(given))
             return columns.micro_batches(trainer, given, rows_in_batch, wanted, is_linearised or sums_rows, sums_rows)
 
         call = make_call(trainer, batches, counts_labels=False)

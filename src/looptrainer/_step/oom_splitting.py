@@ -14,6 +14,7 @@ import torch
 from looptrainer import compat
 from looptrainer._metrics.aggregation import MetricRecorder
 from looptrainer._step.micro_batches import Piece
+from looptrainer._utils.batches import has_rows
 from looptrainer._utils.logging import OnceLogger
 from looptrainer.run import Run, Window
 
@@ -31,10 +32,6 @@ def rows_in(batch: Any) -> int:
     lengths = {len(value) for value in values if isinstance(value, (list, tuple, Mapping)) or has_rows(value)}
     nested = any(isinstance(value, Mapping) for value in values)
     return lengths.pop() if len(lengths) == 1 and not nested else 0
-
-
-def has_rows(value: Any) -> bool:
-    return isinstance(value, (list, tuple)) or (torch.is_tensor(value) and value.ndim > 0)
 
 
 def pieces_of(batch: Any, size: int) -> Iterator[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from transformers.trainer_pt_utils import find_batch_size
 
@@ -26,6 +27,11 @@ def count_rows(batch: Any) -> int:
         if batch and all(isinstance(value, list) for value in batch.values()):
             return len(next(iter(batch.values())))
     return int(find_batch_size(batch) or (len(batch) if isinstance(batch, list) else 1))
+
+
+def has_rows(value: Any) -> bool:
+    """Whether a batch's value is cut when the batch is."""
+    return isinstance(value, (list, tuple)) or (isinstance(value, (torch.Tensor, np.ndarray)) and value.ndim > 0)
 
 
 def count_labels(batch: Any, shift: bool) -> torch.Tensor | int:

@@ -494,3 +494,28 @@ def test_each_row_of_a_collated_batch_gets_its_own_entry_of_a_numpy_column():
     )
     got = session.forward({**collate(ROWS[:4]), "weights": numpy.array(weights)}, "cross_entropy")
     assert got.loss == pytest.approx(expected.loss)
+
+
+def test_a_collated_batch_of_numpy_arrays_gives_what_tensors_do():
+    session, batch = opened(CASE), collate(ROWS[:4])
+    batch["weights"] = torch.rand(batch["labels"].shape)
+    arrays = {key: value if key == "input_ids" else value.numpy() for key, value in batch.items()}
+    assert session.forward(arrays, "cross_entropy").loss == session.forward(batch, "cross_entropy").loss
+
+
+def test_one_number_in_a_collated_batch_is_every_row_s():
+    session, batch = opened(CASE), collate(ROWS[:4])
+    one, each = (session.forward({**batch, "weights": x}, "cross_entropy").loss for x in (3.0, [3.0] * 4))
+    assert one == each != session.forward(batch, "cross_entropy").loss
+
+
+def test_a_loss_function_gets_a_numpy_column_cut_with_its_rows():
+    seen = []
+
+    def loss(model, batch):
+        seen.append(batch.pop("numbers").tolist())
+        return model(**batch).loss
+
+    session = opened(CASE.but(per_device_train_batch_size=2))
+    session.forward_backward({**collate(ROWS[:4]), "numbers": numpy.arange(4)}, loss_fn=loss, together=False)
+    assert ([2, 3] in seen, [0, 1, 2, 3] in seen) == (True, False)
