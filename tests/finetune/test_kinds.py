@@ -113,15 +113,32 @@ def test_a_job_goes_on_from_an_adapter_and_leaves_that_as_it_is(model):
 
 def test_a_job_keeps_its_adapter_s_system_prompt_unless_it_gives_one(model):
     finished(config(model, system_prompt="Be brief", max_steps=1))
-    assert command("out", "--adapter", name="export")[0] == 0
+    assert [command("out", *more, name="export")[0] for more in ([], ["--adapter"])] == [0, 0]
 
     def prompted(*arguments):
         return "Be brief" in json.dumps(dry_run(*arguments)["examples"])
 
-    assert all(prompted(folder, "rows.jsonl") for folder in ("out", "out/checkpoint-1", "out-adapter"))
+    assert all(prompted(folder, "rows.jsonl") for folder in ("out", "out/checkpoint-1", "out-adapter", "out-merged"))
     assert not any(prompted("out", "rows.jsonl", "--system-prompt", given) for given in ("", "Other"))
     finished(config("out", output_dir="next", max_steps=1))
     assert yaml.safe_load(Path("next/finetune.yaml").read_text())["system_prompt"] == "Be brief"
+
+
+def test_a_resumed_job_keeps_the_system_prompt_that_it_has(model):
+    finished(config(model, method="full", max_steps=1))
+    finished(config("out", output_dir="next"), stop_at(2))
+    record = json.loads(Path("out/finetune.json").read_text())
+    record["data"]["system_prompt"] = "Be brief"
+    Path("out/finetune.json").write_text(json.dumps(record))
+    assert finished(config("out", output_dir="next"))[-1].state == "completed"
+
+
+def test_a_job_records_and_accepts_its_adapter_s_own_rank(model):
+    finished(config(model, lora_rank=4, max_steps=1))
+    finished(config("out", output_dir="next", max_steps=2), stop_at(1))
+    assert yaml.safe_load(Path("next/finetune.yaml").read_text())["lora_rank"] == 4
+    assert finished(config("out", output_dir="next", max_steps=2, lora_rank=4, lora_alpha=8))[-1].step == 2
+    assert "Drop lora_rank" in refusal("out", "rows.jsonl", "--lora-rank", 8, "--dry-run")
 
 
 def test_an_adapter_of_4_bit_weights_goes_on_in_4_bits():

@@ -25,7 +25,10 @@ from looptrainer.finetune._layout import RECORD
 from looptrainer.finetune._progress import ProgressChannel
 
 _DEFAULT_MAX_LENGTH = 2048
-NAME_THE_BASE = "Name its base with --base-model, or for a job as base_model_name_or_path in adapter_config.json."
+NAME_THE_BASE = (
+    "Name the adapter's base as base_model_name_or_path in its adapter_config.json. The commands chat, evaluate and "
+    "export also take --base-model."
+)
 
 
 class PretrainedSource:

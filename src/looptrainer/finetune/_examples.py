@@ -36,13 +36,13 @@ def load_examples(model: str, data: Any, part: Literal["train", "eval"] = "train
     require_extra("finetune")
     from looptrainer.finetune._base import PretrainedSource
     from looptrainer.finetune._data.prepared import Circumstances, PreparedData
-    from looptrainer.finetune._origin import inheriting
+    from looptrainer.finetune._origin import with_prompt_settings
 
     if part not in ("train", "eval"):
         raise UsageError(f"part must be 'train' or 'eval', not {part!r}.")
     if name := min(options.keys() - _OPTIONS, default=None):
         raise UsageError(f"{name!r} is not an option of load_examples.{nearest(name, _OPTIONS)}")
-    config = inheriting(FinetuneConfig(model=model, data=data, objective="sft", **options))
+    config = with_prompt_settings(FinetuneConfig(model=model, data=data, objective="sft", **options))
     channel = ProgressChannel([])
     with TemporaryDirectory(prefix="looptrainer-", ignore_cleanup_errors=True) as scratch:
         base, circumstances = PretrainedSource(config, channel), Circumstances(_DAY)

@@ -16,7 +16,7 @@ from looptrainer import compat
 from looptrainer._utils.errors import UsageError, nearest
 from looptrainer._utils.models import tokenizer_of
 from looptrainer.finetune._base import PretrainedSource
-from looptrainer.finetune._config import FinetuneConfig, as_tuple, changed_lora_options
+from looptrainer.finetune._config import FinetuneConfig, as_tuple
 from looptrainer.finetune._progress import ProgressChannel
 
 
@@ -34,15 +34,6 @@ def trainable(
     if config.load_in_4bit:
         options["device_map"] = {"": "cpu" if args.device.type == "cpu" else args.device}
         options |= in_4_bits(compute_dtype)
-    if (
-        base.adapter
-        and config.method == "lora"
-        and (changed := [*changed_lora_options(config), *["new_tokens"] * bool(config.new_tokens)])
-    ):
-        raise UsageError(
-            f"{config.model} is an adapter, which keeps its own settings. Drop {' and '.join(changed)}, or start from "
-            "the merged model that looptrainer export writes."
-        )
     transformers.set_seed(config.seed)
     model = base.weights(**options)
     compat.keep_differentiable(model)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from looptrainer._checkpoint import catalog, manifest
 from looptrainer._utils.errors import UsageError
+from looptrainer._utils.logging import OnceLogger
 from looptrainer.finetune import _settings
 from looptrainer.finetune._base import NAME_THE_BASE, adapter_in, base_of
-from looptrainer.finetune._config import FinetuneConfig
+from looptrainer.finetune._config import FinetuneConfig, changed_lora_options
 from looptrainer.finetune._folder import read_record
 from looptrainer.finetune._layout import ADAPTER, CHAT_SETTINGS, MERGED, RECORD
 
 FOR_TEMPLATE = "system_prompt", "chat_template_kwargs"
+_IN_ADAPTER_CONFIG = {"lora_rank": "r", **{name: name for name in ("lora_alpha", "lora_dropout", "use_rslora")}}
 
 
 def run_of(folder: Path) -> Path | None:
@@ -43,20 +46,37 @@ def require_same_base(record: dict[str, Any], name: str) -> None:
         raise UsageError(f"{name} has other weights than the adapter was trained on. {NAME_THE_BASE}")
 
 
-def inheriting(config: FinetuneConfig) -> FinetuneConfig:
-    """A job that goes on from an adapter must begin with the model that was trained, and prompt it in the same way."""
+def with_prompt_settings(config: FinetuneConfig, output: Path | None = None) -> FinetuneConfig:
+    """Fill in those that the model was trained with. A run that resumes in `output` keeps the ones that it has."""
+    folder = Path(config.model).expanduser()
+    if not (folder.is_dir() and (run_of(folder) or (folder / CHAT_SETTINGS).exists())):
+        return config
+    if output and not config.restart and (output / RECORD).exists() and catalog.has_checkpoint(output):
+        folder = output
+    # Another template may not have the same keywords.
+    names, used = ["system_prompt"] if config.chat_template else FOR_TEMPLATE, record_of(folder).get("data", {})
+    return replace(config, **{name: used.get(name) for name in names if getattr(config, name) is None})
+
+
+def with_adapter_settings(config: FinetuneConfig) -> FinetuneConfig:
+    """A job that goes on from an adapter must begin with the very model that was trained. Raise if it can't."""
     if (adapter := adapter_in(config.model)) is None:
         return config
-    record = record_of(adapter)
+    record, export = record_of(adapter), "start from the merged model that looptrainer export writes"
     require_same_base(record, base_of(adapter)[0])
-    # Another template may not have the keywords of the adapter's.
-    names = ["system_prompt"] if config.chat_template else FOR_TEMPLATE
-    inherited = {name: record.get("data", {}).get(name) for name in names if getattr(config, name) is None}
-    if record["settings"].get("load_in_4bit"):
-        if config.method == "full" or config.fsdp:
-            raise UsageError(
-                f"{config.model} was trained on 4-bit weights, which can't be {'sharded' if config.fsdp else 'trained'}"
-                ". Start from the merged model that looptrainer export writes."
-            )
-        inherited["load_in_4bit"] = True
-    return replace(config, **inherited)
+    in_4_bits = bool(record["settings"].get("load_in_4bit"))
+    if in_4_bits and (config.method == "full" or config.fsdp):
+        raise UsageError(f"{config.model} was trained on 4-bit weights. For method 'full' or fsdp, {export}.")
+    if config.method == "full":
+        return config
+    saved: Any = manifest.read_json(adapter / "adapter_config.json")
+    kept = {name: saved[key] for name, key in _IN_ADAPTER_CONFIG.items() if key in saved}
+    changed = [name for name in changed_lora_options(config) if getattr(config, name) != kept.get(name)]
+    if changed := changed + ["new_tokens"] * bool(config.new_tokens):
+        raise UsageError(
+            f"{config.model} is an adapter, which keeps its own settings. Drop {' and '.join(changed)}, or {export}."
+        )
+    kept["load_in_4bit"] = in_4_bits or config.load_in_4bit
+    shown = ", ".join(f"{name} {value}" for name, value in kept.items() if value)
+    OnceLogger(os.environ.get("RANK", "0") == "0").info(f"The adapter in {config.model} goes on with {shown}.")
+    return replace(config, **kept)

@@ -158,7 +158,10 @@ def _show_scores(console: Console, result: dict[str, Any]) -> None:
         table.add_row(title, *(format(result[name][key], ".4f" if "loss" in key else ".1%") for name in models))
     console.print(table)
     if result["base"] is None:
-        console.print("The model that it began as has moved, has changed or is not known. See --base-model.")
+        console.print(
+            "The model that it began as has moved, has changed or is not known. If that was a whole model, and not an "
+            "adapter, name it with --base-model."
+        )
     if not result["answers"]:
         console.print(
             "No answers were generated, as these rows are trained whole or have long ones. See --data, --show."
