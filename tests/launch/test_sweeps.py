@@ -61,9 +61,10 @@ def test_a_sweep_goes_on_where_it_stopped(again, monkeypatch):
 
 def test_a_second_sweep_into_a_folder_keeps_the_runs_of_the_first():
     assert command(write(), "-m", "+model.task=none,plain")[0] == 1
-    assert command("config.yaml", "-m", "+args.seed=1,2")[0] == 0
+    assert command("config.yaml", "-m", "args.learning_rate=0.2,0.3")[0] == 0
     status, out, _ = command("--resume", "out")
-    assert (status, table(out)[0][:3], len(table(out))) == (1, ["model.task", "args.seed", "state"], 5)
+    assert (status, table(out)[2][:3], len(table(out))) == (1, ["plain", "0.1", "finished"], 5)
+    assert command("config.yaml", "-m", "args.learning_rate=0.2,0.4", "+args.seed=7")[:2] == (2, "")
     shutil.rmtree("out/model.task=none")
     status, out, _ = command("--resume", "out")
     assert (status, len(table(out))) == (0, 4)
@@ -83,6 +84,9 @@ def test_a_stored_sweep_goes_on(stored):
 def test_a_job_s_rows_need_a_collator():
     reader = part("looptrainer.finetune.load_examples", model="unread", data="rows.jsonl")
     assert "DataCollatorForSeq2Seq" in refusal(write(train_dataset=reader, data_collator=None))
+    assert command("config.yaml", "args.per_device_train_batch_size=1", "--dump-config")[0] == 0
+    collator = part("transformers.DataCollatorWithPadding", tokenizer=None)
+    assert "DataCollatorForSeq2Seq" in refusal(write(train_dataset=reader, data_collator=collator))
 
 
 def test_ranges_and_globs_are_swept():

@@ -39,6 +39,7 @@ _TRAINER_ARGUMENTS = {
     **{name: name for name in ("compute_metrics", "callbacks", "loop_options", "tokenizer")},
     "processing_class": "tokenizer",
 }
+_WITHOUT_LABEL_PADDING = "transformers.DataCollatorWithPadding", "transformers.DataCollatorForLanguageModeling"
 # The arguments that each part takes the place of.
 _REPLACED = {
     "optimizer": ("learning_rate", "weight_decay", "optim", "optim_args", "adam_beta1", "adam_beta2", "adam_epsilon"),
@@ -90,7 +91,7 @@ def check(config: Tree, overridden_stages: Collection[str]) -> None:
         if not any(key in config or key in overridden_stages for key in needed):
             raise UsageError(f"The config has no {' or '.join(needed)}. Add one, with a _target_.")
     _check_settings(config)
-    _check_padding(config, {*config, *overridden_stages})
+    _check_padding(config, overridden_stages)
     for key, node in config.items():
         if key in ("args", "trainer", "warmup", "loop_options"):
             _check_nested(children(node, key))
@@ -195,15 +196,19 @@ def _check_clashes(config: Tree, args: Tree) -> None:
             )
 
 
-def _check_padding(config: Tree, given: Collection[str]) -> None:
-    """`Trainer`'s own collators can't pad labels. Another trainer may have one that can."""
-    dataset = config.get("train_dataset")
-    reads_rows = isinstance(dataset, dict) and dataset.get("_target_") == "looptrainer.finetune.load_examples"
-    may_pad = any(key in given for key in ("data_collator", "train_dataloader"))
-    if reads_rows and not may_pad and trainer_class(config) in (Trainer, LoopTrainer):
+def _check_padding(config: Tree, overridden_stages: Collection[str]) -> None:
+    """The usual collators can't pad the labels of `load_examples`. Another trainer or a subclass may."""
+    targets = {key: node.get("_target_") if isinstance(node, dict) else node for key, node in config.items()}
+    if targets.get("train_dataset") != "looptrainer.finetune.load_examples" or "train_dataloader" in config:
+        return
+    if {"trainer", "train_dataset", "train_dataloader", "data_collator"} & set(overridden_stages):
+        return
+    collator = targets.get("data_collator")
+    cannot_pad = collator in _WITHOUT_LABEL_PADDING if collator else trainer_class(config) in (Trainer, LoopTrainer)
+    if cannot_pad and config["args"].get("per_device_train_batch_size") != 1:
         raise UsageError(
-            "The rows of load_examples have to be padded. Add a data_collator with the _target_ "
-            "transformers.DataCollatorForSeq2Seq and a tokenizer, or make trainer._target_ trl.SFTTrainer."
+            "The labels of load_examples have to be padded. Give a data_collator with the _target_ "
+            "transformers.DataCollatorForSeq2Seq and a tokenizer, or none and the trainer trl.SFTTrainer."
         )
 
 

@@ -80,7 +80,7 @@ def _sweep(program: str, kind: Any, resumed: Path | None, overrides: list[str], 
     try:
         sweep.run()
     finally:
-        if os.environ.get("RANK", "0") == "0" and (sweep.folder / "sweep.json").exists():
+        if sweep.is_recorded:
             print(f"\n{sweep.table()}\n\nThe runs are in {sweep.folder}")
             if not sweep.is_finished:
                 print(f"Go on with: {program} --resume {shlex.quote(str(sweep.folder))}")

@@ -21,6 +21,7 @@ from looptrainer._checkpoint import catalog, manifest, records
 from looptrainer._utils.errors import UsageError, printable
 from looptrainer.launch import _hydra, _record
 from looptrainer.launch._secrets import is_private
+from looptrainer.launch._tree import leaves
 
 RECORD, _FORMAT, _LONGEST_NAME = "sweep.json", 1, 100
 _NOT_SCORES = re.compile(r"(runtime|per_second|preparation_time|^epoch)$")
@@ -62,6 +63,7 @@ class Sweep:
 
     def __init__(self, folder: Path, runs: list[_Run]) -> None:
         self.folder, self.runs, self._is_first = folder, runs, os.environ.get("RANK", "0") == "0"
+        self.is_recorded = False  # Only the first process writes the record, once no run has been refused.
 
     @classmethod
     def of_config(cls, kind: Any, config: str, overrides: Sequence[str]) -> Sweep:
@@ -96,10 +98,13 @@ class Sweep:
 
     @classmethod
     def of_folder(cls, kind: Any, folder: Path, overrides: Sequence[str], allow_changes: bool) -> Sweep:
-        runs = []
-        for saved in _recorded(folder):
-            own = folder / saved["folder"]
-            runs.append(_Run(saved["values"], own, kind.resume(own, overrides, allow_changes=allow_changes)))
+        recorded, runs = _recorded(folder), []
+        swept = dict.fromkeys(key for saved in recorded for key in saved["values"])
+        for saved in recorded:
+            launcher = kind.resume(own := folder / saved["folder"], overrides, allow_changes=allow_changes)
+            # The table needs this run's value for a key that only another command has swept.
+            values = {key: str(value) for key, value in leaves(launcher._run_config.storable.config)} | saved["values"]
+            runs.append(_Run({key: values.get(key, "") for key in swept}, own, launcher))
         if not runs:
             raise UsageError(f"The runs of the sweep in {folder} are gone. Repeat its command to train them again.")
         return cls(folder, runs)
@@ -132,6 +137,7 @@ class Sweep:
         own = [{"folder": run.folder.relative_to(self.folder).as_posix(), "values": run.values} for run in self.runs]
         runs = {each["folder"]: each for each in (*_recorded(self.folder), *own)}
         records.write(self.folder / RECORD, {"format": _FORMAT, "runs": list(runs.values())})
+        self.is_recorded = True
 
     def table(self) -> str:
         rows = [
@@ -140,8 +146,7 @@ class Sweep:
         digests = [_record_of(run).get("data") for run in self.runs]
         if len(set(filter(None, digests))) > 1:  # Such runs' losses can't simply be compared.
             rows = [{**row, "data_digest": (digest or "")[:6]} for row, digest in zip(rows, digests, strict=True)]
-        columns = itertools.chain(*(run.values for run in self.runs), *rows)
-        names = [*dict.fromkeys(name for name in columns if name != "folder"), "folder"]
+        names = [*dict.fromkeys(name for row in rows for name in row if name != "folder"), "folder"]
         lines = [names, *([row.get(name, "") for name in names] for row in rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return printable("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
