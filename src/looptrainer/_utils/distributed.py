@@ -94,6 +94,11 @@ class Collectives:
                     gradient.copy_(exchanged)
 
 
+def is_first_process() -> bool:
+    """By the launcher's environment, so it can be asked before there is a process group."""
+    return os.environ.get("RANK", "0") == "0"
+
+
 def leave_group() -> None:
     """Destroy the process group, at the end of a command."""
     if dist.is_available() and dist.is_initialized():

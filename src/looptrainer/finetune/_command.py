@@ -20,7 +20,7 @@ import datasets
 import transformers
 from rich.console import Console
 
-from looptrainer._utils.distributed import leave_group
+from looptrainer._utils.distributed import is_first_process, leave_group
 from looptrainer.finetune import _pipeline
 from looptrainer.finetune._config import FinetuneConfig
 from looptrainer.finetune._display import TerminalDisplay
@@ -38,7 +38,7 @@ _DUPLICATE_SIGNAL_SECONDS = 0.5  # A second signal this soon is the process laun
 
 def finetune(config: FinetuneConfig, options: argparse.Namespace, json_file: TextIO | None) -> int:
     """Run the command, and return its exit status."""
-    first = os.environ.get("RANK", "0") == "0"
+    first = is_first_process()
     display = TerminalDisplay(enabled=first)
     transformers.logging.disable_progress_bar()  # They would garble the job's own progress bar.
     datasets.disable_progress_bars()
@@ -89,7 +89,7 @@ def _train(config: FinetuneConfig, display: TerminalDisplay, json_file: TextIO |
             except TimeoutError:
                 if job.progress.state == "failed":  # The job itself failed with a TimeoutError.
                     job.wait()
-    shows_next = progress.state == "completed" and not json_file and os.environ.get("RANK", "0") == "0"
+    shows_next = progress.state == "completed" and not json_file and is_first_process()
     if shows_next and int(os.environ.get("WORLD_SIZE", "1")) == 1:
         _show_answers(job.output_dir, config, display)
     display.conclude(progress, config.restart)

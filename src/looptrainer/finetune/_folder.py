@@ -58,7 +58,7 @@ class OutputFolder:
         # A model whose checkpoints were deleted can't be trained on, and must not be overwritten.
         has_only_a_model = bool(self._model_entries(found)) and not catalog.has_checkpoint(path)
         self._restarts = bool(found) and (config.restart or has_only_a_model)
-        self.resumes = catalog.has_checkpoint(path) and not config.restart
+        self.resumes = would_resume(path, config)
         new: dict[str, Any] = {
             "format": FORMAT,
             "id": uuid.uuid4().hex[:12],
@@ -247,6 +247,10 @@ class OutputFolder:
             note(new, step)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
+
+
+def would_resume(path: Path, config: FinetuneConfig) -> bool:
+    return catalog.has_checkpoint(path) and not config.restart
 
 
 def read_record(path: Path) -> dict[str, Any]:

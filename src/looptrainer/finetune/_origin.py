@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from looptrainer._checkpoint import catalog, manifest
+from looptrainer._utils.distributed import is_first_process
 from looptrainer._utils.errors import UsageError
 from looptrainer._utils.logging import OnceLogger
 from looptrainer.finetune import _settings
 from looptrainer.finetune._base import NAME_THE_BASE, adapter_in, base_of
 from looptrainer.finetune._config import FinetuneConfig, changed_lora_options
-from looptrainer.finetune._folder import read_record
+from looptrainer.finetune._folder import read_record, would_resume
 from looptrainer.finetune._layout import ADAPTER, CHAT_SETTINGS, MERGED, RECORD
 
 FOR_TEMPLATE = "system_prompt", "chat_template_kwargs"
@@ -46,19 +46,24 @@ def require_same_base(record: dict[str, Any], name: str) -> None:
         raise UsageError(f"{name} has other weights than the adapter was trained on. {NAME_THE_BASE}")
 
 
+def with_model_settings(config: FinetuneConfig, output: Path | None = None) -> FinetuneConfig:
+    """The config with all that a job takes over from the model that it begins with."""
+    return _with_adapter_settings(with_prompt_settings(config, output))
+
+
 def with_prompt_settings(config: FinetuneConfig, output: Path | None = None) -> FinetuneConfig:
     """Fill in those that the model was trained with. A run that resumes in `output` keeps the ones that it has."""
     folder = Path(config.model).expanduser()
     if not (folder.is_dir() and (run_of(folder) or (folder / CHAT_SETTINGS).exists())):
         return config
-    if output and not config.restart and (output / RECORD).exists() and catalog.has_checkpoint(output):
+    if output and (output / RECORD).exists() and would_resume(output, config):
         folder = output
     # Another template may not have the same keywords.
     names, used = ["system_prompt"] if config.chat_template else FOR_TEMPLATE, record_of(folder).get("data", {})
     return replace(config, **{name: used.get(name) for name in names if getattr(config, name) is None})
 
 
-def with_adapter_settings(config: FinetuneConfig) -> FinetuneConfig:
+def _with_adapter_settings(config: FinetuneConfig) -> FinetuneConfig:
     """A job that goes on from an adapter must begin with the very model that was trained. Raise if it can't."""
     if (adapter := adapter_in(config.model)) is None:
         return config
@@ -78,5 +83,5 @@ def with_adapter_settings(config: FinetuneConfig) -> FinetuneConfig:
         )
     kept["load_in_4bit"] = in_4_bits or config.load_in_4bit
     shown = ", ".join(f"{name} {value}" for name, value in kept.items() if value)
-    OnceLogger(os.environ.get("RANK", "0") == "0").info(f"The adapter in {config.model} goes on with {shown}.")
+    OnceLogger(is_first_process()).info(f"The adapter in {config.model} goes on with {shown}.")
     return replace(config, **kept)

@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 def run(config: FinetuneConfig, path: Path, channel: ProgressChannel) -> dict[str, Any]:
     """Run the job, and return its last state and message. Raises `StopRequested` if a stop left nothing to write."""
-    config = _origin.with_adapter_settings(_origin.with_prompt_settings(config, path))
+    config = _origin.with_model_settings(config, path)
     check_installation(config)
     with compat.mixed_precision(_trainer.precision(config)), ExitStack() as stack:
         return _Pipeline(config, path, channel, stack).outcome()
@@ -44,7 +44,7 @@ def run(config: FinetuneConfig, path: Path, channel: ProgressChannel) -> dict[st
 
 def check(config: FinetuneConfig, channel: ProgressChannel) -> CheckReport:
     """Build the job's trainer in a temporary folder, and run its `check()`."""
-    config = _origin.with_adapter_settings(_origin.with_prompt_settings(config))
+    config = _origin.with_model_settings(config)
     check_installation(config)
     with compat.mixed_precision(_trainer.precision(config)), ExitStack() as stack:
         path = Path(stack.enter_context(TemporaryDirectory(prefix="looptrainer-", ignore_cleanup_errors=True)))

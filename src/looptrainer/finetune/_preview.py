@@ -43,7 +43,7 @@ _TEMPLATES = {
 @contextmanager
 def previewed(config: FinetuneConfig, channel: ProgressChannel, first_rows: int | None = None) -> Iterator[Preview]:
     """Prepare the data as a job would, and yield its summary. The temporary files last until the block ends."""
-    config = _origin.with_adapter_settings(_origin.with_prompt_settings(config, output_folder(config)))
+    config = _origin.with_model_settings(config, output_folder(config))
     check_installation(config)
     log_once = OnceLogger(enabled=True)
 

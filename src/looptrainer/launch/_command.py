@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import shlex
 import sys
 from collections.abc import Callable
@@ -55,13 +54,13 @@ def execute(program: str, kind: Callable[[], Any], options: argparse.Namespace) 
 
 def _look_at(launchers: list[Any], options: argparse.Namespace) -> int:
     """For `--dump-config` and `--check`."""
-    from looptrainer._utils.distributed import leave_group
+    from looptrainer._utils.distributed import is_first_process, leave_group
 
     if options.dump_config:
         sys.stdout.write("---\n".join(each.dump_config() for each in launchers))
         return 0
     reports = [launchers.pop(0).check() for _ in range(len(launchers))]  # Each model is freed before the next.
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_process():
         print(*reports, sep="\n\n")
     leave_group()
     return 0 if all(report.ok for report in reports) else 1

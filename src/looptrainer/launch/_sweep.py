@@ -18,6 +18,7 @@ from typing import Any
 from hydra.errors import HydraException
 
 from looptrainer._checkpoint import catalog, manifest, records
+from looptrainer._utils.distributed import is_first_process
 from looptrainer._utils.errors import UsageError, printable
 from looptrainer.launch import _hydra, _record
 from looptrainer.launch._secrets import is_private
@@ -62,7 +63,7 @@ class Sweep:
     """Every run's config has been composed and checked by the time that a sweep exists."""
 
     def __init__(self, folder: Path, runs: list[_Run]) -> None:
-        self.folder, self.runs, self._is_first = folder, runs, os.environ.get("RANK", "0") == "0"
+        self.folder, self.runs, self._is_first = folder, runs, is_first_process()
         self.is_recorded = False  # Only the first process writes the record, once no run has been refused.
 
     @classmethod
