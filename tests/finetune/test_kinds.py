@@ -138,6 +138,7 @@ def test_a_job_records_and_accepts_its_adapter_s_own_rank(model):
     finished(config("out", output_dir="next", max_steps=2), stop_at(1))
     assert yaml.safe_load(Path("next/finetune.yaml").read_text())["lora_rank"] == 4
     assert finished(config("out", output_dir="next", max_steps=2, lora_rank=4, lora_alpha=8))[-1].step == 2
+    assert "goes on with lora_rank 4" in command("out", "rows.jsonl", "--max-steps", 1, "--output-dir", "third")[2]
     assert "Drop lora_rank" in refusal("out", "rows.jsonl", "--lora-rank", 8, "--dry-run")
 
 
